@@ -40,11 +40,16 @@ impl SocketLb {
     /// namespace, which must be the dataplane's. Of `config`, only the table name is used.
     ///
     /// What an earlier run left goes on working, and the first commit corrects it.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel, the cgroup, the file system or our privileges do not allow it, or another
+    /// process has the programs open. The [kind](Error::kind) says which.
     pub fn open(cgroup: impl AsRef<Path>, config: &Config) -> Result<Self, Error> {
         Self::options().open(cgroup, config)
     }
 
-    /// Opens it in other than the usual way.
+    /// Options for opening: pods, node ports on localhost, the capacity or another file system.
     pub fn options() -> Options {
         Options::default()
     }
@@ -79,6 +84,8 @@ impl SocketLb {
 
     /// [`Dataplane::commit`], with the programs kept in step.
     ///
+    /// # Errors
+    ///
     /// Only the dataplane can fail. A frontend that cannot be written to the maps is
     /// [left out](Self::left_out).
     pub fn commit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
@@ -90,6 +97,10 @@ impl SocketLb {
 
     /// [`Dataplane::repair`], with the programs kept in step. It also commits when the node has
     /// given up a cluster IP that was bound on it.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Dataplane::repair`].
     pub fn repair(&mut self, dataplane: &mut Dataplane) -> Result<Option<Report>, nftsvc::Error> {
         let was_behind = self.is_behind;
         if self.follow_addresses() && !was_behind {
@@ -104,6 +115,10 @@ impl SocketLb {
     }
 
     /// [`Dataplane::audit`], with the programs kept in step.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Dataplane::audit`].
     pub fn audit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
         self.pod_networks.withdraw(dataplane.config());
         let result = dataplane.audit_with(|changes| self.withdraw(changes));

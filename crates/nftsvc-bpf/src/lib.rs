@@ -26,6 +26,12 @@
 //!
 //! It needs Linux 5.14 on a little-endian machine, cgroup v2, a BPF file system, `CAP_BPF` and
 //! `CAP_NET_ADMIN`. The compiled programs ship with the crate, so building it needs no BPF tools.
+//!
+//! # Panics
+//!
+//! No call panics, whatever it is given and whatever the kernel answers.
+
+#![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod addresses;
 mod balancer;
@@ -54,11 +60,19 @@ const _: () = {
 
 /// Detaches the programs that serve `config`'s table in this thread's network namespace, and says
 /// whether there were any. Established connections stay, and nftables serves the new ones.
+///
+/// # Errors
+///
+/// If what is pinned cannot be opened or removed, or another process has the programs open.
 pub fn remove(config: &nftsvc::Config) -> Result<bool, Error> {
     Options::default().remove(config)
 }
 
 /// What is installed for `config`'s table in this thread's network namespace, if anything.
+///
+/// # Errors
+///
+/// If what is pinned cannot be read.
 pub fn status(config: &nftsvc::Config) -> Result<Option<Status>, Error> {
     Options::default().status(config)
 }

@@ -61,11 +61,19 @@ impl Options {
     }
 
     /// [`SocketLb::open`] with these options.
+    ///
+    /// # Errors
+    ///
+    /// The same as there.
     pub fn open(&self, cgroup: impl AsRef<Path>, config: &Config) -> Result<SocketLb, Error> {
         SocketLb::open_with(self, cgroup.as_ref(), config)
     }
 
     /// [`remove`](crate::remove) in this [file system](Self::file_system).
+    ///
+    /// # Errors
+    ///
+    /// The same as there.
     pub fn remove(&self, config: &Config) -> Result<bool, Error> {
         match Pins::find(&self.file_system, config)? {
             Some(pins) => pins.remove().map(|()| true),
@@ -74,6 +82,10 @@ impl Options {
     }
 
     /// [`status`](crate::status) in this [file system](Self::file_system).
+    ///
+    /// # Errors
+    ///
+    /// The same as there.
     pub fn status(&self, config: &Config) -> Result<Option<Status>, Error> {
         Pins::find(&self.file_system, config)?.map_or(Ok(None), |pins| Status::read(&pins))
     }

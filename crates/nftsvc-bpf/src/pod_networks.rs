@@ -1,11 +1,10 @@
 //! The trie of sources that reach cluster IPs without a masquerade.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
 use aya::maps::lpm_trie::{Key, LpmTrie};
 use aya::maps::{Map, MapData};
-use nftsvc::{Config, IpNet, Pods};
+use nftsvc::{Config, IpNet};
 
 use crate::error::{Context, Error};
 use crate::layout::PodAddress;
@@ -63,19 +62,6 @@ impl PodNetworks {
 }
 
 fn unmasqueraded(config: &Config) -> Vec<Prefix> {
-    let mut networks = match config.get_pods() {
-        _ if config.get_masquerade_all() => return Vec::new(),
-        Pods::Unknown => Vec::new(),
-        Pods::Networks(networks) => networks.clone(),
-        // It depends on where the packet arrives, which is not known yet.
-        _ => return Vec::new(),
-    };
-    for any in [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()] {
-        let everybody = IpNet::new_assert(any, 0);
-        if !networks.iter().any(|network| everybody.contains(network)) {
-            networks.push(everybody);
-        }
-    }
     let prefix = |network: IpNet| {
         let host_bits = u32::from(network.max_prefix_len() - network.prefix_len());
         let address = PodAddress {
@@ -84,5 +70,6 @@ fn unmasqueraded(config: &Config) -> Vec<Prefix> {
         };
         (8 * size_of::<PodAddress>() as u32 - host_bits, address)
     };
+    let networks = config.unmasqueraded_networks();
     networks.into_iter().map(prefix).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use nftsvc::{Balancing, FrontendKind, IpVersion, Protocol, Route};
+use nftsvc::{Feature, FrontendKind, IpVersion, Protocol, Route};
 
 use crate::layout::{Address, Ip, hairpin_bits};
 
@@ -28,12 +28,10 @@ pub(crate) fn frontend(route: &Route) -> Option<Address> {
 }
 
 impl Target {
-    /// `None` unless a uniform draw among the endpoints is all that nftables does with the route.
+    /// `None` unless the programs can do all that the route needs.
     pub fn of(route: &Route) -> Option<Self> {
-        let is_plain = route.affinity().is_none()
-            && route.balancing() == Balancing::Random
-            && route.sources().is_none();
-        let endpoints = is_plain.then(|| route.endpoints())?;
+        let is_accepted = route.features().all(|feature| accepts(route, feature));
+        let endpoints = is_accepted.then(|| route.endpoints())?;
         if endpoints.is_empty() || !endpoints.iter().all(|endpoint| is_routed(&endpoint.ip())) {
             return None;
         }
@@ -44,6 +42,18 @@ impl Target {
             endpoints,
             hairpins: hairpins.fold(0, |bits, &ip| bits | hairpin_bits(&words(ip))),
         })
+    }
+}
+
+/// Whatever is not named here is left to nftables, also a feature of a later release.
+fn accepts(route: &Route, feature: Feature) -> bool {
+    match feature {
+        // The programs leave a pod that may reach itself to nftables.
+        Feature::Hairpin => true,
+        // A node port is served only to the node's own sockets. They are no outside clients, and
+        // have the address that a masquerade would give them.
+        Feature::Masquerade | Feature::LocalPolicy => route.kind() == FrontendKind::NodePort,
+        _ => false,
     }
 }
 

@@ -7,12 +7,12 @@ use std::thread;
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
-use nftsvc::{Config, Dataplane, Problem, ProblemKind, Report, Route, Service};
+use nftsvc::{Config, Dataplane, OneLine, Problem, ProblemKind, Report, Route, Service};
 
 use crate::input::{Files, Input};
 use crate::memory;
 use crate::options::{ProxyOptions, TableOptions, with_remedy};
-use crate::output::{self, Outcome, Plain, count};
+use crate::output::{self, Outcome, count};
 use crate::socket_lb::SocketLbOptions;
 use crate::status::Description;
 
@@ -127,7 +127,7 @@ fn refuse_to_displace(dataplane: &Dataplane, input: &Input) -> Result<()> {
              removed. Nothing was changed; --table gives this instance its own, and --force goes \
              on anyway",
             dataplane.config().get_table_name(),
-            Plain(id)
+            OneLine(id)
         );
     }
     Ok(())
@@ -193,7 +193,7 @@ fn print_changes(out: &mut dyn Write, report: &Report) -> io::Result<()> {
                 .collect()
         };
         let (before, after) = (lines(change.before()), lines(change.after()));
-        writeln!(out, "# {}", Plain(change.service()))?;
+        writeln!(out, "# {}", OneLine(change.service()))?;
         before
             .difference(&after)
             .try_for_each(|line| writeln!(out, "#   - {line}"))?;

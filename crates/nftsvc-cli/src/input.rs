@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use nftsvc::{Compiled, IpVersion};
+use nftsvc::{Compiled, IpVersion, OneLine};
 use nftsvc_kube::{Cluster, Kind, limits, read_objects};
 
 use crate::options::{ProxyOptions, TableOptions};
-use crate::output::{self, Misuse, Outcome, Plain};
+use crate::output::{self, Misuse, Outcome};
 
 /// Where the objects are.
 #[derive(Args, Clone, Debug)]
@@ -146,7 +146,7 @@ fn is_stdin(path: &Path) -> bool {
 pub fn name(path: &Path) -> String {
     match is_stdin(path) {
         true => "standard input".into(),
-        false => Plain(&path.to_string_lossy()).to_string(),
+        false => OneLine(&path.to_string_lossy()).to_string(),
     }
 }
 

@@ -116,18 +116,6 @@ impl Outcome {
     }
 }
 
-/// Users' text, with what could forge a line or steer a terminal escaped.
-pub struct Plain<'a>(pub &'a str);
-
-impl Display for Plain<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.contains(char::is_control) {
-            true => f.pad(&self.0.escape_debug().to_string()),
-            false => f.pad(self.0),
-        }
-    }
-}
-
 /// `1 Service`, `2 Services`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -9,12 +9,12 @@ use anyhow::Result;
 use clap::Args;
 use nftsvc::nftwire::Connection;
 use nftsvc::{
-    Balancing, Connections, Dataplane, Destination, FrontendKind, IpNet, Route, Statistics,
+    Balancing, Connections, Dataplane, Destination, FrontendKind, IpNet, OneLine, Route, Statistics,
 };
 use serde_json::{Value, json};
 
 use crate::options::{TableOptions, with_remedy};
-use crate::output::{self, Outcome, Plain, count, family};
+use crate::output::{self, Outcome, count, family};
 use crate::socket_lb::Balanced;
 
 #[derive(Args)]
@@ -72,7 +72,7 @@ fn print_table(
             let address = balanced.address_of(route);
             row.options
                 .extend(address.map(|to| format!("balanced at connect() to {to}")));
-            (Plain(route.service()).to_string(), row)
+            (OneLine(route.service()).to_string(), row)
         })
         .collect();
     let (services, frontends) = (

@@ -23,18 +23,8 @@ pub enum Severity {
 
 impl Notice {
     pub(crate) fn new(severity: Severity, text: impl fmt::Display) -> Self {
-        let mut line = String::new();
-        for c in text.to_string().chars() {
-            // Users' text must not forge a line of a log.
-            match c.is_control() {
-                true => line.extend(c.escape_default()),
-                false => line.push(c),
-            }
-        }
-        Self {
-            severity,
-            text: line,
-        }
+        let text = nftsvc::OneLine(&text.to_string()).to_string();
+        Self { severity, text }
     }
 
     /// The same, said of `subject`.

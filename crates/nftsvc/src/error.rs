@@ -1,12 +1,15 @@
-use nftwire::Family;
+use std::fmt;
 
-use crate::layout::{Refusal, VERSION};
+use nftwire::{Operation, TableId, Transaction};
+
 use crate::model::{ConfigError, Protocol};
 
 /// Why a call of the dataplane failed. The kernel is never left with part of a commit.
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Error(Box<Cause>);
+///
+/// The message says what was being done: for a refused commit, the operation as an `nft` command.
+/// The system's own error, if there was one, is the [source](std::error::Error::source).
+#[derive(Debug)]
+pub struct Error(Box<(Cause, Option<Operation>)>);
 
 /// The kinds of [`Error`] that a caller can act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,37 +36,46 @@ pub enum ErrorKind {
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Cause {
     #[error(transparent)]
-    Config(#[from] ConfigError),
+    Config(ConfigError),
     #[error(transparent)]
-    Kernel(#[from] nftwire::Error),
-    #[error("table {0} {1} was not made by nftsvc: it has no layout version")]
-    ForeignTable(Family, String),
-    #[error("table {0} {1} has layout version {2}, and this release knows only {VERSION}")]
-    NewerLayout(Family, String, u32),
-    #[error("{writer} keeps changing the ruleset: gave up after {tries} tries")]
-    CompetingWriter { writer: String, tries: usize },
+    Kernel(nftwire::Error),
+    #[error(transparent)]
+    Table(Refusal),
+    #[error("cannot {0}: {1} keeps changing the ruleset: gave up after {2} tries")]
+    CompetingWriter(&'static str, String, usize),
     #[error("Service {0:?} with port {2}/{1} is not among those given to the dataplane")]
     UnknownPort(String, Protocol, u16),
+    #[error("cannot make the descriptor for self-repair")]
+    Descriptor(#[source] std::io::Error),
 }
 
-impl Cause {
-    pub fn refused(refusal: Refusal, family: Family, name: &str) -> Self {
-        match refusal {
-            Refusal::Unmarked => Self::ForeignTable(family, name.into()),
-            Refusal::Layout(version) => Self::NewerLayout(family, name.into(), version),
-        }
-    }
+/// Why a table of our name is not read.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("table {0} was not made by nftsvc: it has no layout version")]
+    ForeignTable(TableId),
+    #[error("table {0} has layout version {1}, and this release knows only {2}")]
+    NewerLayout(TableId, u32, u32),
 }
 
 impl Error {
+    /// The kernel's answer to this transaction.
+    pub(crate) fn refused(error: nftwire::Error, transaction: &Transaction) -> Self {
+        let operation = error
+            .operation()
+            .and_then(|index| transaction.operations().get(index));
+        Self(Box::new((Cause::Kernel(error), operation.cloned())))
+    }
+
     /// What kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
-        match &*self.0 {
+        match &self.0.0 {
             Cause::Config(_) => ErrorKind::Config,
-            Cause::ForeignTable(..) => ErrorKind::ForeignTable,
-            Cause::NewerLayout(..) => ErrorKind::NewerLayout,
-            Cause::CompetingWriter { .. } => ErrorKind::CompetingWriter,
+            Cause::Table(Refusal::ForeignTable(..)) => ErrorKind::ForeignTable,
+            Cause::Table(Refusal::NewerLayout(..)) => ErrorKind::NewerLayout,
+            Cause::CompetingWriter(..) => ErrorKind::CompetingWriter,
             Cause::UnknownPort(..) => ErrorKind::UnknownPort,
+            Cause::Descriptor(_) => ErrorKind::Kernel,
             Cause::Kernel(error) => match error.kind() {
                 nftwire::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
                 nftwire::ErrorKind::Unsupported => ErrorKind::Unsupported,
@@ -71,22 +83,39 @@ impl Error {
             },
         }
     }
+
+    /// The first operation of a commit or a check that the kernel refused, if it named one.
+    pub fn operation(&self) -> Option<&Operation> {
+        self.0.1.as_ref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.0.fmt(f)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.0.source()
+    }
 }
 
 impl From<Cause> for Error {
     fn from(cause: Cause) -> Self {
-        Self(Box::new(cause))
+        Self(Box::new((cause, None)))
     }
 }
 
 impl From<ConfigError> for Error {
     fn from(error: ConfigError) -> Self {
-        Cause::from(error).into()
+        Cause::Config(error).into()
     }
 }
 
 impl From<nftwire::Error> for Error {
     fn from(error: nftwire::Error) -> Self {
-        Cause::from(error).into()
+        Cause::Kernel(error).into()
     }
 }

@@ -32,6 +32,13 @@
 //! ```
 //!
 //! The library starts no thread or process and needs no runtime. It logs through `tracing`.
+//!
+//! # Panics
+//!
+//! No call panics, whatever it is given and whatever the kernel answers. What is wrong with a Service
+//! is a [`Problem`], and what stops a call is an [`Error`].
+
+#![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod compiler;
 mod dataplane;
@@ -53,7 +60,8 @@ pub use error::{Error, ErrorKind};
 pub use flows::{Cleaned, FlowCleanup};
 pub use model::{
     Balancing, Config, ConfigError, Destination, Endpoint, Frontend, FrontendKind, Masquerade,
-    Node, Pods, Policy, Port, Problem, ProblemKind, Protocol, Readiness, Service, Sources,
+    Node, OneLine, Pods, Policy, Port, Problem, ProblemKind, Protocol, Readiness, Service, Sources,
+    count_local_endpoints,
 };
-pub use plan::{Change, Route};
+pub use plan::{Change, Feature, Route};
 pub use statistics::{AffinityUsage, Connections, Statistics};

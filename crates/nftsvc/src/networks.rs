@@ -17,12 +17,17 @@ pub(crate) fn outermost(networks: impl IntoIterator<Item = IpNet>) -> Vec<IpNet>
     networks
 }
 
+/// Whether one of `networks`, which are a result of this module, holds all of `inner`.
+pub(crate) fn holds(networks: &[IpNet], inner: &IpNet) -> bool {
+    let after = networks.partition_point(|network| network.addr() <= inner.addr());
+    (networks[..after].last()).is_some_and(|network| network.contains(inner))
+}
+
+/// Both lists are results of this module.
 pub(crate) fn intersect(left: &[IpNet], right: &[IpNet]) -> Vec<IpNet> {
-    let within = |inner: &[IpNet], outer: &[IpNet]| -> Vec<IpNet> {
-        let held = |net: &IpNet| outer.iter().any(|other| other.contains(net));
-        inner.iter().copied().filter(held).collect()
-    };
-    outermost([within(left, right), within(right, left)].concat())
+    let from_left = left.iter().filter(|network| holds(right, network));
+    let from_right = right.iter().filter(|network| holds(left, network));
+    outermost(from_left.chain(from_right).copied())
 }
 
 pub(crate) fn subtract<'a>(
@@ -38,15 +43,20 @@ pub(crate) fn subtract<'a>(
 }
 
 fn keep_around(network: IpNet, holes: &[IpNet], rest: &mut Vec<IpNet>) {
-    if holes.iter().any(|hole| hole.contains(&network)) {
+    if holds(holes, &network) {
         return;
     }
-    let inside = |hole: &IpNet| network.contains(hole);
-    let holes: Vec<_> = holes.iter().copied().filter(inside).collect();
+    let next = holes.get(holes.partition_point(|hole| hole.addr() < network.addr()));
+    let has_hole = next.is_some_and(|hole| network.contains(hole));
     match network.subnets(network.prefix_len() + 1) {
-        Ok(halves) if !holes.is_empty() => halves.for_each(|half| keep_around(half, &holes, rest)),
+        Ok(halves) if has_hole => halves.for_each(|half| keep_around(half, holes, rest)),
         _ => rest.push(network),
     }
+}
+
+/// Whether it is IPv4 written as IPv6, like `::ffff:10.0.0.0/104`. No packet has such an address.
+pub(crate) fn is_mapped(network: &IpNet) -> bool {
+    network.network().to_canonical() != network.network()
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use nftwire::{Connection, IpVersion};
 
-use crate::error::Error;
+use crate::error::{Cause, Error};
 use crate::layout::{self, counters};
 use crate::model::{Config, Destination};
 
@@ -34,6 +34,10 @@ impl Statistics {
     /// Without connection counters the cost does not depend on the Services, nor since Linux 6.16
     /// on the clients. With them it lists an element for each endpoint of each frontend. It is no
     /// snapshot: a commit that falls into the read can leave some counts out.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Dataplane::open`](crate::Dataplane::open), but for a competing writer.
     pub fn read(connection: &mut Connection, config: &Config) -> Result<Self, Error> {
         config.validate()?;
         let mut statistics = Self::default();
@@ -41,6 +45,9 @@ impl Statistics {
             let Some(mut table) = connection.sets(version.family(), &config.table_name)? else {
                 continue;
             };
+            if let Some(refusal) = layout::recognise(connection, &mut table)? {
+                return Err(Cause::Table(refusal).into());
+            }
             if let Some((used, capacity)) = layout::read_affinity_usage(connection, &mut table)? {
                 statistics.affinity.push(AffinityUsage {
                     version,

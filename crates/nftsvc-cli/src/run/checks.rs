@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use nftsvc::nftwire::{self, Connection};
-use nftsvc::{Config, Dataplane, IpNet, IpVersion, ProblemKind, Route, Service};
+use nftsvc::{Config, Dataplane, IpNet, IpVersion, ProblemKind};
 use nftsvc_kube::{Cluster, ProxyConfig};
 use tokio::sync::Notify;
 
@@ -55,7 +55,7 @@ impl Checks {
             for version in [IpVersion::V4, IpVersion::V6] {
                 let before = old.and_then(|port| state.counts.remove(&(port, version, id.clone())));
                 let after = new.and_then(|_| match is_invalid {
-                    true => routed_here(dataplane, &id, version),
+                    true => cluster.kept_health_check_count(&id, version, dataplane.routes()),
                     false => cluster.health_check_count(&id, version),
                 });
                 moved |= before.and(old) != after.and(new);
@@ -131,17 +131,6 @@ fn invalid_services(dataplane: &Dataplane) -> HashSet<String> {
         .collect()
 }
 
-/// For a Service that was invalid before we started, the kernel's routes are all that is known.
-fn routed_here(dataplane: &Dataplane, id: &str, version: IpVersion) -> Option<usize> {
-    let id = Service::short_id(id);
-    let is_its = |route: &&Route| route.service() == id && route.destination().version() == version;
-    let mut routes = dataplane.routes().filter(is_its).peekable();
-    routes.peek()?;
-    let endpoints = routes.filter_map(Route::outside_endpoints).flatten();
-    let ips: HashSet<_> = endpoints.map(|endpoint| endpoint.ip()).collect();
-    Some(ips.len())
-}
-
 /// One socket does for a version whose every address serves. A single address need not be there yet.
 fn listening_ips(networks: &[IpNet], own: Vec<IpAddr>) -> BTreeSet<IpAddr> {
     let loopback = [
@@ -175,11 +164,20 @@ mod tests {
 
     /// What a daemon says on the Service's port as it commits each state of its slice in turn.
     fn answers(name: &str, slices: &[Value]) -> Vec<Option<(Arc<str>, usize)>> {
+        answers_with(name, "None", slices)
+    }
+
+    fn answers_with(
+        name: &str,
+        affinity: &str,
+        slices: &[Value],
+    ) -> Vec<Option<(Arc<str>, usize)>> {
         let mut cluster = Cluster::new("here", ProxyConfig::default(), Config::new());
         let mut dataplane = Dataplane::open(cluster.config()).unwrap();
         let checks = Checks::default();
         let service = json!({"kind": "Service", "metadata": {"name": name}, "spec": {
             "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": 30100,
+            "sessionAffinity": affinity,
             "clusterIP": "10.96.0.10", "ports": [{"port": 80, "nodePort": 30080}]}});
         let answer = |endpoints| {
             let labels = json!({"kubernetes.io/service-name": name});
@@ -216,6 +214,33 @@ mod tests {
         );
         // After a restart.
         assert_eq!(counts(&[bad(1), here(0)]), [3, 0].map(Some));
+    }
+
+    #[test]
+    fn after_a_restart_the_terminating_pods_of_an_invalid_service_do_not_count() {
+        let counts = |slices: &[Value]| -> Vec<_> {
+            let answers = answers("web", slices).into_iter();
+            answers.map(|answer| answer.unwrap().1).collect()
+        };
+        let leaving = json!({"addresses": ["10.244.0.1"], "nodeName": "here",
+            "conditions": {"ready": false, "serving": true, "terminating": true}});
+        let elsewhere = json!({"addresses": ["10.244.9.1"], "nodeName": "there"});
+
+        testkit::isolate();
+        assert_eq!(counts(&[json!([leaving, elsewhere])]), [0]);
+        assert_eq!(counts(&[json!("unreadable")]), [0]);
+
+        // Now the Service is at fault. A ready pod that the kept routes lack does not count either.
+        for (before, after, count) in [
+            (json!([leaving]), json!([leaving]), 0),
+            (here(1), json!([leaving]), 0),
+            (here(2), here(3), 2),
+        ] {
+            testkit::isolate();
+            counts(&[before]);
+            let answers = answers_with("web", "Sometimes", &[after]);
+            assert_eq!(answers[0].as_ref().unwrap().1, count);
+        }
     }
 
     #[test]

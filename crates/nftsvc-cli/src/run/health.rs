@@ -16,7 +16,6 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub struct Health {
     patience: Duration,
-    versions: Vec<IpVersion>,
     state: Mutex<State>,
 }
 
@@ -28,10 +27,9 @@ struct State {
 }
 
 impl Health {
-    pub fn new(sync_period: Duration, versions: &[IpVersion]) -> Self {
+    pub fn new(sync_period: Duration) -> Self {
         Self {
             patience: sync_period.saturating_mul(2),
-            versions: versions.into(),
             state: Mutex::default(),
         }
     }
@@ -55,7 +53,7 @@ impl Health {
     }
 
     /// The verdict and body of `/livez`, or with the node those of `/healthz`.
-    pub fn report(&self, with_node: bool) -> (bool, Value) {
+    pub fn report(&self, with_node: bool, versions: &[IpVersion]) -> (bool, Value) {
         let live = self.is_live();
         let State {
             synced, leaving, ..
@@ -73,7 +71,7 @@ impl Health {
             "lastUpdated": if good { &now } else { &updated },
             "currentTime": now,
             "healthy": live,
-            "status": self.versions.iter().map(status).collect::<Map<_, _>>(),
+            "status": versions.iter().map(status).collect::<Map<_, _>>(),
         });
         if with_node {
             body["nodeEligible"] = (!leaving).into();
@@ -88,19 +86,20 @@ mod tests {
 
     #[test]
     fn only_a_change_that_waits_too_long_is_unhealthy() {
-        let verdicts = |health: &Health| [false, true].map(|with_node| health.report(with_node).0);
-        let impatient = Health::new(Duration::ZERO, &[IpVersion::V4]);
+        let verdicts =
+            |health: &Health| [false, true].map(|with_node| health.report(with_node, &[]).0);
+        let impatient = Health::new(Duration::ZERO);
         assert_eq!(verdicts(&impatient), [true, true]);
         impatient.queued(true);
         assert_eq!(verdicts(&impatient), [false, false]);
         assert_eq!(
-            impatient.report(false).1["status"]["IPv4"]["healthy"],
+            impatient.report(false, &[IpVersion::V4]).1["status"]["IPv4"]["healthy"],
             false
         );
         impatient.synced();
         assert_eq!(verdicts(&impatient), [true, true]);
 
-        let patient = Health::new(Duration::MAX, &[IpVersion::V4]);
+        let patient = Health::new(Duration::MAX);
         patient.queued(false);
         assert_eq!(verdicts(&patient), [true, false]);
     }

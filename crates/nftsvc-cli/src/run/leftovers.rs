@@ -50,21 +50,20 @@ const IPTABLES_CHAINS: [(&str, &[&str]); 3] = [
 
 /// A step that is taken once, and never on a timer: that would undo a rollback.
 pub struct SwitchOver {
-    /// `None` if it is turned off.
-    config: Option<Config>,
+    is_wanted: bool,
     begun: AtomicBool,
 }
 
 impl SwitchOver {
-    pub fn new(config: Option<Config>) -> Self {
+    pub fn new(is_wanted: bool) -> Self {
         Self {
-            config,
+            is_wanted,
             begun: AtomicBool::new(false),
         }
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.config.is_some() && !self.begun.load(Ordering::SeqCst)
+        self.is_wanted && !self.begun.load(Ordering::SeqCst)
     }
 
     pub fn begin(&self, shared: &Arc<Shared>) {
@@ -74,10 +73,10 @@ impl SwitchOver {
 
     /// For when the health port has come free: a kube-proxy that still ran has put its rules back.
     pub fn repeat(&self, shared: &Arc<Shared>) {
-        let Some(config) = self.config.clone().filter(|_| !self.is_waiting()) else {
+        if !self.begun.load(Ordering::SeqCst) {
             return;
-        };
-        let shared = shared.clone();
+        }
+        let (config, shared) = (shared.served(), shared.clone());
         let work = move || {
             let mut backoff = Backoff::new(Duration::from_secs(30), Instant::now());
             for _ in 0..10 {

@@ -8,6 +8,7 @@ use nftsvc::{Cleaned, Dataplane, FrontendKind, IpVersion, Report, Route};
 use nftsvc_kube::Kind;
 use nftsvc_kube::watch::{Request, Update};
 use prometheus::core::Collector;
+use prometheus::proto::LabelPair;
 use prometheus::{
     Counter, Gauge, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
     Opts, Registry, Result, TextEncoder, exponential_buckets,
@@ -140,7 +141,7 @@ impl Family {
 }
 
 impl Metrics {
-    pub fn new(versions: &[IpVersion]) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let registry = &Registry::new();
         let changes = |kind, noun| -> Result<_> {
             let total = of_sync(&format!("{noun}_changes_total"), "Changes that arrived.");
@@ -174,9 +175,9 @@ impl Metrics {
         )?
         .set(now());
         Ok(Self {
-            families: versions
-                .iter()
-                .map(|&version| Family::new(registry, version))
+            families: [IpVersion::V4, IpVersion::V6]
+                .into_iter()
+                .map(|version| Family::new(registry, version))
                 .collect::<Result<_>>()?,
             changes: [
                 changes(Kind::Service, "service")?,
@@ -201,7 +202,8 @@ impl Metrics {
         })
     }
 
-    pub fn text(&self) -> String {
+    /// Leaves out the series of the IP versions that are not `served`.
+    pub fn text(&self, served: &[IpVersion]) -> String {
         let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
         self.cpu
             .inc_by((cpu.as_secs_f64() - self.cpu.get()).max(0.0));
@@ -212,9 +214,14 @@ impl Metrics {
             .and_then(|pages| pages.parse().ok())
             .unwrap_or_default();
         self.memory.set(pages * rustix::param::page_size() as f64);
-        TextEncoder
-            .encode_to_string(&self.registry.gather())
-            .unwrap_or_default()
+        let is_served = |label: &LabelPair| {
+            label.name() != "ip_family" || served.iter().any(|&it| family(it) == label.value())
+        };
+        let mut metrics = self.registry.gather();
+        for metric in &mut metrics {
+            (metric.mut_metric()).retain(|series| series.get_label().iter().all(is_served));
+        }
+        TextEncoder.encode_to_string(&metrics).unwrap_or_default()
     }
 
     pub fn requested(&self, request: &Request) {

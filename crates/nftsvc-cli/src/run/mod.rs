@@ -16,11 +16,11 @@ mod statistics;
 mod sync;
 mod tuning;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 use clap::Args;
-use nftsvc::Dataplane;
+use nftsvc::{Config, Dataplane};
 use nftsvc_kube::watch::{ApiServer, Watcher};
 use nftsvc_kube::{LogFormat, Notice, ProxyConfig, Severity};
 
@@ -71,11 +71,20 @@ pub struct Run {
 
 /// What the threads share.
 struct Shared {
+    /// Which tables the dataplane serves. Its first commit may find that the kernel lacks IPv6, so
+    /// nobody keeps a copy of this.
+    served: Mutex<Config>,
     health: Health,
     checks: checks::Checks,
     metrics: Metrics,
     kernel_metrics: statistics::KernelMetrics,
     switch_over: SwitchOver,
+}
+
+impl Shared {
+    fn served(&self) -> Config {
+        health::lock(&self.served).clone()
+    }
 }
 
 impl Run {
@@ -115,13 +124,13 @@ impl Run {
         }
         let options = Dataplane::options().rebuild(self.rebuild);
         let dataplane = options.open(cluster.config()).map_err(with_remedy)?;
-        let versions = dataplane.config().get_ip_versions();
         let shared = Arc::new(Shared {
-            health: Health::new(config.sync_period, versions),
+            served: Mutex::new(dataplane.config().clone()),
+            health: Health::new(config.sync_period),
             checks: checks::Checks::new(&config),
-            metrics: Metrics::new(versions)?,
-            kernel_metrics: statistics::KernelMetrics::new(dataplane.config())?,
-            switch_over: SwitchOver::new(alone.then(|| cluster.config())),
+            metrics: Metrics::new()?,
+            kernel_metrics: statistics::KernelMetrics::new()?,
+            switch_over: SwitchOver::new(alone),
         });
         process::claim_resources(config.oom_score_adj);
         let runtime = process::runtime()?;

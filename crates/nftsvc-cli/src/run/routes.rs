@@ -54,12 +54,16 @@ impl Site {
         match (self, path) {
             (Self::Health, "/healthz" | "/livez") => {
                 let with_node = path == "/healthz";
-                let (good, body) = shared.health.report(with_node);
+                let (good, body) = shared
+                    .health
+                    .report(with_node, shared.served().get_ip_versions());
                 shared.metrics.probed(with_node, good);
                 verdict(good, &body)
             }
             (Self::Metrics(_), "/metrics") => {
-                let text = shared.metrics.text() + &shared.kernel_metrics.text().await;
+                let served = shared.served();
+                let text = shared.metrics.text(served.get_ip_versions())
+                    + &shared.kernel_metrics.text(served).await;
                 reply(StatusCode::OK, prometheus::TEXT_FORMAT, text)
             }
             (Self::Metrics(_), "/metrics/slis") => ok(prometheus::TEXT_FORMAT, SLIS),

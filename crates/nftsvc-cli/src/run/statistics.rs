@@ -11,23 +11,19 @@ use tokio::sync::Mutex;
 use super::metrics::add;
 use crate::output::family;
 
-pub struct KernelMetrics(Arc<Mutex<(Connection, Config)>>);
+pub struct KernelMetrics(Arc<Mutex<Connection>>);
 
 impl KernelMetrics {
-    pub fn new(config: &Config) -> Result<Self> {
-        Ok(Self(Arc::new(Mutex::new((
-            Connection::open()?,
-            config.clone(),
-        )))))
+    pub fn new() -> Result<Self> {
+        Ok(Self(Arc::new(Mutex::new(Connection::open()?))))
     }
 
     /// Reads for one scrape at a time, and off the thread that answers health checks. If the kernel
     /// cannot be read, these metrics are absent.
-    pub async fn text(&self) -> String {
-        let mut source = self.0.clone().lock_owned().await;
+    pub async fn text(&self, config: Config) -> String {
+        let mut connection = self.0.clone().lock_owned().await;
         let read = tokio::task::spawn_blocking(move || {
-            let (connection, config) = &mut *source;
-            encode(&Statistics::read(connection, config)?)
+            encode(&Statistics::read(&mut connection, &config)?)
         });
         let text = read.await.unwrap_or_else(|error| Err(error.into()));
         text.inspect_err(|error| tracing::warn!("cannot read the kernel's counts: {error:#}"))
@@ -113,7 +109,7 @@ mod tests {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap();
-        let text = runtime.block_on(KernelMetrics::new(&config).unwrap().text());
+        let text = runtime.block_on(KernelMetrics::new().unwrap().text(config));
         let samples: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
         assert_eq!(
             samples,

@@ -12,6 +12,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::sleep_until;
 
+use super::health::lock;
 use super::pace::{Backoff, Pace};
 use super::{Shared, process, tell};
 use crate::options::with_remedy;
@@ -225,9 +226,13 @@ impl Syncer {
             checks,
             metrics,
             switch_over,
+            served,
             ..
         } = &*self.shared;
         let first = !std::mem::replace(&mut self.has_committed, true);
+        if first {
+            lock(served).clone_from(self.dataplane.config());
+        }
         metrics.synced(&report, start.elapsed(), self.cluster.take_trigger_times());
         metrics.count_unserved(&report, &self.dataplane);
         checks.update(

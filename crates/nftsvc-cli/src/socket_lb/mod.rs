@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use nftsvc::explain::Explanation;
-use nftsvc::{Config, Dataplane, Protocol, Report, Route};
+use nftsvc::{Config, Dataplane, OneLine, Protocol, Report, Route};
 use nftsvc_bpf::{SocketLb, Status};
 use serde_json::{Value, json};
 
-use crate::output::{self, Plain, count};
+use crate::output::{self, count};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Balancing at connect() time")]
@@ -138,6 +138,6 @@ fn sockets(status: &Status, pods: bool) -> String {
     };
     format!(
         "sockets of {whose} in {}",
-        Plain(&status.cgroup().to_string_lossy())
+        OneLine(&status.cgroup().to_string_lossy())
     )
 }

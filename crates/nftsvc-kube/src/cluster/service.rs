@@ -1,9 +1,11 @@
 //! Joins a Service with its slices.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
-use nftsvc::{Balancing, Endpoint, Frontend, IpVersion, Port, Protocol, Readiness, Service};
+use nftsvc::{
+    Balancing, Endpoint, Frontend, IpVersion, Port, Protocol, Route, Service, count_local_endpoints,
+};
 
 use super::{Cluster, Entry};
 use crate::limits;
@@ -46,21 +48,56 @@ impl Cluster {
     /// The answer on that port: how many ready endpoints of the Service are on this node, whatever
     /// their ports. `None` if the Service has no cluster IP of this version.
     pub fn health_check_count(&self, id: &str, version: IpVersion) -> Option<usize> {
-        let fits = |ip: &IpAddr| IpVersion::of(*ip) == version;
         let entry = self.services.get(id)?;
-        entry
-            .spec
-            .as_ref()?
-            .cluster_ips
-            .iter()
-            .find(|ip| fits(ip))?;
-        let endpoints = self
+        let mut cluster_ips = entry.spec.as_ref()?.cluster_ips.iter();
+        let is_served = cluster_ips.any(|&ip| IpVersion::of(ip) == version);
+        is_served.then(|| count_local_endpoints(self.listed(entry), version))
+    }
+
+    /// The answer for a Service that is [invalid](Service::invalid), and so keeps what it has among
+    /// `routes`: only the endpoints that those lead to count. `None` if it has no route of this version.
+    ///
+    /// Routes do not say who is ready, so the slices decide. If one of them cannot be read, an
+    /// endpoint that no other lists counts unless the routes show it to be draining.
+    pub fn kept_health_check_count<'a>(
+        &self,
+        id: &str,
+        version: IpVersion,
+        routes: impl IntoIterator<Item = &'a Route>,
+    ) -> Option<usize> {
+        let (entry, short_id) = (self.services.get(id)?, Service::short_id(id));
+        let is_its =
+            |it: &&Route| it.service() == short_id && it.destination().version() == version;
+        let mut routes = routes.into_iter().filter(is_its).peekable();
+        routes.peek()?;
+        let is_unreadable = self
             .slices_of(entry)
-            .flat_map(|(_, slice)| &slice.endpoints);
-        let here =
-            endpoints.filter(|it| it.place == Place::Here && it.readiness == Readiness::Ready);
-        let ips: BTreeSet<_> = here.map(|it| it.ip).filter(fits).collect();
-        Some(ips.len())
+            .any(|(_, slice)| slice.fault.is_some());
+        let listed: BTreeSet<_> = self.listed(entry).map(|it| it.address().ip()).collect();
+        let (mut routed, mut unlisted) = (BTreeSet::new(), Vec::new());
+        for route in routes {
+            let (here, everywhere) = (
+                route.outside_endpoints().unwrap_or_default(),
+                route.endpoints(),
+            );
+            routed.extend(here.iter().map(SocketAddr::ip));
+            // Pods pass a draining endpoint by while any node has a ready one.
+            let ready = here
+                .into_iter()
+                .filter(|it| everywhere.binary_search(it).is_ok());
+            unlisted.extend(ready.filter(|it| is_unreadable && !listed.contains(&it.ip())));
+        }
+        let known = self
+            .listed(entry)
+            .filter(|it| routed.contains(&it.address().ip()));
+        let endpoints = known.chain(unlisted.into_iter().map(Endpoint::local));
+        Some(count_local_endpoints(endpoints, version))
+    }
+
+    /// The endpoints of all slices, whatever their ports.
+    fn listed<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = Endpoint> {
+        let slices = self.slices_of(entry);
+        slices.flat_map(|(_, slice)| slice.endpoints.iter().map(|it| self.endpoint(it, 0)))
     }
 
     pub(super) fn slices_of<'a>(

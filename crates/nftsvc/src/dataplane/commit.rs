@@ -1,32 +1,43 @@
-//! Reading, writing and retrying.
+//! Staging, sending and retrying.
 
-use std::time::Instant;
+use nftwire::{Connection, ErrorKind as Refused, Family, IpVersion};
 
-use nftwire::{Connection, ErrorKind as Refused, Family};
-
-use super::{Dataplane, Report};
-use crate::error::{Cause, Error};
-use crate::flows::Ledger;
-use crate::layout::{self, Depth, Found, Refusal};
+use super::kernel::{Kernel, MOST_TRIES};
+use super::report::{Report, Timings};
+use crate::compiler::{Compiler, Missing, Settings, Staged};
+use crate::error::{Error, Refusal};
+use crate::flows::{Flows, Ledger};
+use crate::layout::{self, Depth};
+use crate::model::{Problem, ProblemKind};
 use crate::plan::Change;
 
-/// How often a read or a commit starts over because our tables changed under it.
-pub(super) const MOST_TRIES: usize = 8;
+pub(super) type Withdraw<'a> = &'a mut dyn FnMut(&[Change]);
 
-type Withdraw<'a> = &'a mut dyn FnMut(&[Change]);
+/// The parts of a dataplane.
+#[derive(Debug)]
+pub(super) struct Engine {
+    pub kernel: Kernel,
+    pub compiler: Compiler,
+    pub flows: std::sync::Arc<Flows>,
+    /// Whether the first commit may replace a table that we cannot read.
+    pub rebuild: bool,
+}
 
-impl Dataplane {
-    pub(super) fn converge(&mut self, withdraw: Withdraw<'_>) -> Result<Report, Error> {
+impl Engine {
+    pub fn is_repair_due(&self) -> bool {
+        self.compiler.committed.settings.is_some() && self.kernel.depth().is_some()
+    }
+
+    /// Commits, and again while the events that this reads tell of an edit to our tables.
+    pub fn commit(&mut self, withdraw: Withdraw<'_>) -> Result<Report, Error> {
         let mut report = self.commit_once(withdraw)?;
-        // Events that the commit has read no longer wake the embedder, so act on them now.
         for _ in 1..MOST_TRIES {
-            if self.watch.doubt.is_none() {
-                break;
-            }
-            match self.commit_once(withdraw) {
-                Ok(later) => report.absorb(later),
-                Err(error) => {
-                    tracing::warn!(%error, "committed, but could not compare the tables afterwards");
+            match self.is_repair_due().then(|| self.commit_once(withdraw)) {
+                None => break,
+                Some(Ok(later)) => report.absorb(later),
+                Some(Err(error)) => {
+                    let cause = format!("it may have changed since the commit, and {error}");
+                    self.add_problem(&mut report, ProblemKind::RepairDue, cause);
                     break;
                 }
             }
@@ -36,8 +47,8 @@ impl Dataplane {
         }
         tracing::debug!(
             services = report.changes().len(),
-            operations = report.transaction.len(),
-            full = report.full,
+            operations = report.transaction().len(),
+            full = report.was_full(),
             repaired = report.repaired,
             timings = ?report.timings,
             "committed",
@@ -45,150 +56,163 @@ impl Dataplane {
         Ok(report)
     }
 
-    pub(super) fn rehearse(&mut self) -> Result<Report, Error> {
-        self.watch.catch_up(&mut self.connection)?;
-        let doubt = self.watch.doubt;
-        let mut report = self.stage()?;
-        self.compiler.registry.roll_back();
-        // A repair that was due still is.
-        self.watch.doubt = self.watch.doubt.max(doubt);
-        let start = Instant::now();
-        match self.connection.check(&report.transaction) {
-            Err(error) if self.falls_back_to_ipv4(&report, &error) => return self.rehearse(),
-            result => result?,
+    pub fn check(&mut self) -> Result<Report, Error> {
+        let mut missing = None;
+        loop {
+            let (staged, mut timings) = stage(
+                &mut self.kernel,
+                &mut self.compiler,
+                self.rebuild,
+                missing.as_ref(),
+            )?;
+            let (commit, start) = (staged.commit, (self.kernel.clock)());
+            let Err(error) = self.kernel.connection.check(&commit.transaction) else {
+                timings.kernel = (self.kernel.clock)() - start;
+                return Ok(Report {
+                    commit,
+                    timings,
+                    ..Report::default()
+                });
+            };
+            let error = Error::refused(error, &commit.transaction);
+            missing = Some(self.find_missing(missing, &error).ok_or(error)?);
         }
-        report.timings.kernel = start.elapsed();
-        Ok(report)
     }
 
     fn commit_once(&mut self, withdraw: Withdraw<'_>) -> Result<Report, Error> {
-        let mut audited = self.watch.doubt == Some(Depth::Audit);
-        let unasked = !self.reconfigured && !self.compiler.registry.has_pending();
+        let desired = &self.compiler.planner.desired;
+        // A write that the embedder has not asked for can only be a repair.
+        let is_unasked = !desired.is_edited && self.compiler.committed.settings.is_some();
+        let (owns_table, clock) = (desired.owns_table, self.kernel.clock);
+        let (mut audited, mut missing) = (self.kernel.depth() == Some(Depth::Audit), None);
         for _ in 0..MOST_TRIES {
-            let mut report = self.stage()?;
-            withdraw(report.changes());
-            let Err(error) = self.send(&mut report, unasked) else {
-                return Ok(report);
+            let (staged, mut timings) = stage(
+                &mut self.kernel,
+                &mut self.compiler,
+                self.rebuild,
+                missing.as_ref(),
+            )?;
+            let commit = &staged.commit;
+            withdraw(&commit.changes);
+            let concerns_flows = commit.is_full
+                || commit.settings.is_some()
+                || Ledger::concerns(&commit.changes, &commit.notes);
+            let (ledger, start) = (concerns_flows.then(|| self.flows.ledger()), clock());
+            let error = match self.kernel.commit(&commit.transaction, owns_table) {
+                Ok(undoes_edit) => {
+                    timings.kernel = clock() - start;
+                    let mut commit = staged.apply();
+                    let has_work = match ledger {
+                        Some(mut ledger) => {
+                            if let Some(settings) = &commit.settings {
+                                ledger.set_node_port_networks(&settings.node_port_networks);
+                            }
+                            ledger.record(&commit.changes, &mut commit.notes, commit.is_full);
+                            ledger.has_work()
+                        }
+                        None => self.flows.has_unattended_work(),
+                    };
+                    let repaired = !commit.transaction.is_empty() && (is_unasked || undoes_edit);
+                    let flows = has_work.then(|| self.flows.clone());
+                    let mut report = Report {
+                        commit,
+                        repaired,
+                        timings,
+                        flows,
+                    };
+                    if repaired && self.kernel.neighbours.repaired(clock()) {
+                        let cause =
+                            format!("{} keeps changing it", self.kernel.neighbours.intruder());
+                        self.add_problem(&mut report, ProblemKind::CompetingWriter, cause);
+                    }
+                    return Ok(report);
+                }
+                Err(error) => error,
             };
             tracing::debug!(%error, "the kernel refused a transaction");
-            self.compiler.registry.roll_back();
-            self.watch.distrust(Depth::Quick);
-            self.flows.ledger().record_failure(&report.planned);
-            match error.kind() {
+            ledger
+                .into_iter()
+                .for_each(|mut ledger| ledger.record_failure(&commit.changes));
+            let (kind, error) = (error.kind(), Error::refused(error, &commit.transaction));
+            match kind {
                 Refused::Conflict => {}
-                _ if self.falls_back_to_ipv4(&report, &error) => {}
                 // The tables are not what we took them for.
                 Refused::NotFound | Refused::Exists | Refused::Busy | Refused::Full if !audited => {
                     audited = true;
-                    self.watch.distrust(Depth::Audit);
+                    self.kernel.distrust(Depth::Audit);
                 }
-                _ => return Err(error.into()),
+                _ => missing = Some(self.find_missing(missing, &error).ok_or(error)?),
             }
         }
-        Err(self.gave_up())
+        Err(self.kernel.gave_up("commit"))
     }
 
-    /// The kernel names the first operation that it refuses, so those for IPv4 have passed.
-    fn falls_back_to_ipv4(&mut self, report: &Report, error: &nftwire::Error) -> bool {
-        let operations = report.transaction.operations();
-        let refused = error.operation().and_then(|index| operations.get(index));
-        error.kind() == Refused::Unsupported
-            && refused.is_some_and(|operation| operation.table().family() == Family::Ip6)
-            && !self.has_committed
-            && self.compiler.give_up_ipv6(error)
-    }
-
-    fn stage(&mut self) -> Result<Report, Error> {
-        let start = Instant::now();
-        self.watch.catch_up(&mut self.connection)?;
-        if self.watch.doubt.is_some() || self.compiler.registry.is_ahead() {
-            self.read()?;
-        }
-        let read = Instant::now();
-        let mut report = Report {
-            full: self.compiler.is_full(),
-            ..Report::default()
+    /// After a refusal, asks by dry runs whether the kernel lacks a part that we can do without,
+    /// besides those that are `known`. The refusal alone cannot tell: any Service may have caused it.
+    fn find_missing(&mut self, known: Option<Missing>, error: &Error) -> Option<Missing> {
+        let Settings {
+            config, missing, ..
+        } = &*self.compiler.settings;
+        let mut missing = known.unwrap_or_else(|| missing.clone());
+        let refused = error
+            .operation()
+            .filter(|_| error.kind() == crate::ErrorKind::Unsupported);
+        let family = refused?.table().family();
+        let lacks = |connection: &mut Connection, probe| {
+            connection
+                .check(&probe)
+                .err()
+                .filter(|it| it.kind() == Refused::Unsupported)
         };
-        (report.transaction, report.planned) = self.compiler.stage();
-        report.timings.read = read - start;
-        report.timings.compile = read.elapsed();
-        Ok(report)
+        let connection = &mut self.kernel.connection;
+        // IPv4 comes first in the transaction, so the kernel has taken all of that.
+        let may_drop_ipv6 = family == Family::Ip6 && config.versions.len() == 2;
+        if may_drop_ipv6
+            && self.compiler.committed.settings.is_none()
+            && let Some(refusal) = lacks(connection, layout::probe_table(config, IpVersion::V6))
+        {
+            missing.ipv6 = Some(refusal.to_string());
+        } else if missing.hashing.is_none() {
+            lacks(connection, layout::probe_hashing(config, family))?;
+            missing.hashing =
+                Some("the kernel lacks nft_hash, so endpoints are chosen at random".into());
+        } else {
+            return None;
+        }
+        Some(missing)
     }
 
-    /// A write that is `unasked` for by the embedder can only be a repair.
-    fn send(&mut self, report: &mut Report, unasked: bool) -> Result<(), nftwire::Error> {
-        let concerns_flows = report.full || self.reconfigured || Ledger::concerns(&report.planned);
-        let ledger = concerns_flows.then(|| self.flows.ledger());
-        let start = Instant::now();
-        let writes = !report.transaction.is_empty();
-        let owns_table = self.compiler.registry.owns_table();
-        if writes {
-            self.watch
-                .commit(&mut self.connection, &report.transaction, owns_table)?;
-        }
-        report.timings.kernel = start.elapsed();
-
-        self.has_committed = true;
-        let (repaired, fight) = self.watch.settle(writes, unasked, owns_table);
-        report.repaired = repaired;
-        report.planned.problems.extend(fight);
-        if let Err(error) = self.watch.close_gap(&mut self.connection) {
-            tracing::warn!(%error, "committed, but could not read the kernel's events");
-            self.watch.distrust(Depth::Quick);
-        }
-        self.compiler.registry.settle();
-
-        let has_work = match ledger {
-            Some(mut ledger) => {
-                if std::mem::take(&mut self.reconfigured) {
-                    ledger.set_node_port_networks(self.compiler.config().node_port_networks());
-                }
-                ledger.record(&mut report.planned, report.full);
-                ledger.has_work()
-            }
-            None => self.flows.has_unattended_work(),
-        };
-        report.flows = has_work.then(|| self.flows.clone());
-        Ok(())
+    fn add_problem(&self, report: &mut Report, kind: ProblemKind, cause: String) {
+        let field = format!("table {}", self.compiler.settings.config.table_name);
+        report
+            .commit
+            .notes
+            .problems
+            .push(Problem::new(kind, None, field, cause));
     }
+}
 
-    pub(super) fn read(&mut self) -> Result<(), Error> {
-        let config = self.compiler.config();
-        for _ in 0..MOST_TRIES {
-            let depth = self.watch.doubt.unwrap_or(Depth::Quick);
-            let read = |connection: &mut Connection| -> Result<Vec<Found>, _> {
-                let read = |&version| layout::read(connection, &config.table_name, version, depth);
-                config.versions.iter().map(read).collect()
-            };
-            let Some(found) = self.watch.consistently(&mut self.connection, read)? else {
-                continue;
-            };
-            for (found, version) in found.iter().zip(&config.versions) {
-                match *found {
-                    // Once the name is ours, a table without a marker is what is left of ours.
-                    Found::Other(Refusal::Unmarked) if self.has_committed => {}
-                    Found::Other(refusal) if self.has_committed || !self.rebuild => {
-                        self.watch.distrust(depth);
-                        return Err(
-                            Cause::refused(refusal, version.family(), &config.table_name).into(),
-                        );
-                    }
-                    _ => {}
-                }
-            }
-            self.compiler.adopt(found);
-            tracing::debug!(?depth, "read the tables");
-            return Ok(());
+/// Reads the tables if need be, and stages what is pending against them.
+fn stage<'a>(
+    kernel: &mut Kernel,
+    compiler: &'a mut Compiler,
+    rebuild: bool,
+    missing: Option<&Missing>,
+) -> Result<(Staged<'a>, Timings), Error> {
+    let start = (kernel.clock)();
+    kernel.refresh(&compiler.settings.config, |refusal| {
+        match compiler.committed.settings {
+            // Once the name is ours, a table without a version is what somebody has left of ours.
+            Some(_) => matches!(refusal, Refusal::ForeignTable(_)),
+            None => rebuild,
         }
-        Err(self.gave_up())
-    }
-
-    fn gave_up(&self) -> Error {
-        let writer = self.watch.writer().into();
-        Cause::CompetingWriter {
-            writer,
-            tries: MOST_TRIES,
-        }
-        .into()
-    }
+    })?;
+    let read = (kernel.clock)();
+    let staged = compiler.stage(kernel.snapshot(), missing)?;
+    let timings = Timings {
+        read: read - start,
+        compile: (kernel.clock)() - read,
+        ..Timings::default()
+    };
+    Ok((staged, timings))
 }

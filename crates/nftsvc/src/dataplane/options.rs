@@ -1,8 +1,9 @@
 use nftwire::{Connection, Transaction};
 
-use super::Dataplane;
-use super::watch::Watch;
-use crate::compiler::Compiler;
+use super::api::Dataplane;
+use super::commit::Engine;
+use super::kernel::Kernel;
+use crate::compiler::{Compiler, Missing, Settings};
 use crate::error::{Cause, Error};
 use crate::flows::Flows;
 use crate::layout;
@@ -24,6 +25,28 @@ impl Default for Options {
             self_repair: true,
             rebuild: false,
         }
+    }
+}
+
+impl Dataplane {
+    /// Adopts the tables that an earlier run left in this thread's network namespace, if any, and
+    /// writes nothing. It needs `CAP_NET_ADMIN`.
+    ///
+    /// Adopted Services stay as they are until they are named in a call, or left out of a
+    /// [`replace_all`](Self::replace_all). So a program that knows only one Service can open, change
+    /// it, commit and exit. It must have the same [`Config`] as the others.
+    ///
+    /// # Errors
+    ///
+    /// If the settings cannot work, the kernel cannot be read, a table of our name is another
+    /// program's or a newer release's, or a competing writer spoils every read.
+    pub fn open(config: Config) -> Result<Self, Error> {
+        Self::options().open(config)
+    }
+
+    /// Options for opening: another namespace, no self-repair, or a rebuild.
+    pub fn options() -> Options {
+        Options::default()
     }
 }
 
@@ -52,37 +75,44 @@ impl Options {
     }
 
     /// Opens the dataplane. See [`Dataplane::open`].
+    ///
+    /// # Errors
+    ///
+    /// The same as there.
     pub fn open(self, config: Config) -> Result<Dataplane, Error> {
-        let compiler = Compiler::new(config)?;
-        let mut connection = self.connection.map_or_else(Connection::open, Ok)?;
-        let mut dataplane = Dataplane {
-            watch: Watch::new(&mut connection, compiler.config(), self.self_repair)?,
-            flows: Flows::new(connection.sibling()?),
-            connection,
+        let (settings, rebuild) = (Settings::new(config, Missing::default())?, self.rebuild);
+        let connection = self.connection.map_or_else(Connection::open, Ok)?;
+        let mut kernel = Kernel::new(connection, &settings.config, self.self_repair)?;
+        let flows = Flows::new(kernel.connection.sibling()?);
+        kernel.refresh(&settings.config, |_| rebuild)?;
+        kernel.end_call(false);
+        let compiler = Compiler::new(settings, kernel.snapshot());
+        Ok(Dataplane(Engine {
+            kernel,
             compiler,
-            rebuild: self.rebuild,
-            has_committed: false,
-            reconfigured: true,
-        };
-        dataplane.listening(Dataplane::read)?;
-        Ok(dataplane)
+            flows,
+            rebuild,
+        }))
     }
 
-    /// Deletes our tables, which is a complete rollback, and says how many there were. Tables that
-    /// are not ours to [rebuild](Self::rebuild) are an error, and then nothing is deleted.
+    /// Deletes our tables, which is a complete rollback, and says how many there were.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Dataplane::open`], so a table that is not ours needs [`rebuild`](Self::rebuild).
+    /// Nothing is deleted then.
     pub fn cleanup(self, config: &Config) -> Result<usize, Error> {
         config.validate()?;
         let mut connection = self.connection.map_or_else(Connection::open, Ok)?;
         let mut transaction = Transaction::new();
         let name = &config.table_name;
-        for &version in &config.versions {
-            match layout::recognise(&mut connection, name, version)? {
-                None => continue,
-                Some(Err(refusal)) if !self.rebuild => {
-                    return Err(Cause::refused(refusal, version.family(), name).into());
+        for family in config.versions.iter().map(|version| version.family()) {
+            if let Some(mut table) = connection.sets(family, name)? {
+                match layout::recognise(&mut connection, &mut table)? {
+                    Some(refusal) if !self.rebuild => return Err(Cause::Table(refusal).into()),
+                    _ => transaction.delete_table(family, name),
                 }
-                Some(_) => transaction.delete_table(version.family(), name),
-            };
+            }
         }
         connection.commit(&transaction)?;
         Ok(transaction.len())

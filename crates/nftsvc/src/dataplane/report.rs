@@ -3,17 +3,16 @@ use std::time::Duration;
 
 use nftwire::{IpVersion, Transaction};
 
+use crate::compiler::Commit;
 use crate::flows::{FlowCleanup, Flows};
 use crate::model::Problem;
-use crate::plan::{Change, Planned};
+use crate::plan::Change;
 
 /// What a commit did.
 #[derive(Debug, Default)]
 #[must_use = "it lists problems, and holds the job that deletes stale UDP flows"]
 pub struct Report {
-    pub(super) transaction: Transaction,
-    pub(super) planned: Planned,
-    pub(super) full: bool,
+    pub(super) commit: Commit,
     pub(super) repaired: bool,
     pub(super) timings: Timings,
     pub(super) flows: Option<Arc<Flows>>,
@@ -47,7 +46,7 @@ impl Timings {
 impl Report {
     /// What was sent; empty if the kernel was right already. It prints as `nft` commands.
     pub fn transaction(&self) -> &Transaction {
-        &self.transaction
+        &self.commit.transaction
     }
 
     /// The Services whose routes changed. If a repair had to follow at once, one may come twice.
@@ -55,26 +54,26 @@ impl Report {
     /// After a [full](Self::was_full) commit these are relative to what the kernel had, so a copy
     /// that is kept from them should start again from [`Dataplane::routes`](crate::Dataplane::routes).
     pub fn changes(&self) -> &[Change] {
-        &self.planned.changes
+        &self.commit.changes
     }
 
     /// The problems of the Services that this commit compiled, and any new ones of the table.
     pub fn problems(&self) -> &[Problem] {
-        &self.planned.problems
+        &self.commit.notes.problems
     }
 
-    /// For health checks: the number of distinct ready endpoint addresses on this node, for each
+    /// For health checks: the [count of local endpoints](crate::count_local_endpoints), for each
     /// Service that this commit compiled and each IP version in which it has an external frontend
     /// with [`Policy::Local`](crate::Policy::Local).
     pub fn local_endpoints(&self) -> impl Iterator<Item = (&str, IpVersion, usize)> {
-        let counts = self.planned.local_endpoints.iter();
+        let counts = self.commit.notes.local_endpoints.iter();
         counts.map(|(id, version, count)| (&**id, *version, *count))
     }
 
     /// Whether every Service was compiled and compared with the kernel's tables, as in the first
     /// commit, a repair, an audit, and after a failure.
     pub fn was_full(&self) -> bool {
-        self.full
+        self.commit.is_full
     }
 
     /// Whether this undid what somebody else did to our tables. Among writers that share a table,
@@ -95,11 +94,14 @@ impl Report {
 
     /// Adds a full commit that had to follow this one at once.
     pub(super) fn absorb(&mut self, later: Self) {
-        let mut planned = later.planned;
-        planned.changes.splice(..0, self.planned.changes.drain(..));
-        self.planned = planned;
-        self.transaction.append(later.transaction);
-        self.full = true;
+        let (ours, theirs) = (&mut self.commit, later.commit);
+        ours.transaction.append(theirs.transaction);
+        ours.changes.extend(theirs.changes);
+        ours.is_full = true;
+        // It has compiled every Service again, but some problems are reported only once.
+        let first = std::mem::replace(&mut ours.notes, theirs.notes).problems;
+        let both = first.into_iter().chain(ours.notes.problems.drain(..));
+        ours.notes.problems = Vec::from_iter(both.collect::<indexmap::IndexSet<_>>());
         self.repaired |= later.repaired;
         self.timings.read += later.timings.read;
         self.timings.compile += later.timings.compile;

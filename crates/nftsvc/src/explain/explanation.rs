@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use nftwire::eval::Step;
 
-use super::Packet;
+use super::packet::Packet;
 use crate::model::{Destination, FrontendKind};
 
 /// All that can become of a packet. It prints in a person's words, and with `{:#}` also the rules.

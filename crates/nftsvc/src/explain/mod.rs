@@ -33,7 +33,7 @@ mod words;
 use std::net::IpAddr;
 
 use nftwire::eval::{self, Host};
-use nftwire::{Connection, IpVersion, Table};
+use nftwire::{Connection, Table};
 
 use crate::error::Error;
 use crate::layout;
@@ -70,9 +70,13 @@ impl Explainer {
     /// For our tables as they are in the kernel now, with the clients that they remember and the
     /// addresses that the namespace has. Other tables are not read. It blocks, and needs
     /// `CAP_NET_ADMIN`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Dataplane::open`](crate::Dataplane::open).
     pub fn read(connection: &mut Connection, config: &Config) -> Result<Self, Error> {
         let mut explainer = Self::new(config, []).local_addresses(connection.local_addresses()?);
-        explainer.tables = crate::dataplane::snapshot(connection, config)?;
+        explainer.tables = crate::dataplane::read_tables(connection, config)?;
         Ok(explainer)
     }
 
@@ -91,13 +95,12 @@ impl Explainer {
     /// pass Services by that the tables still list.
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
         let ours = self.tables.iter().filter(|it| it.name() == self.table_name);
-        ours.filter_map(|table| {
-            let mut versions = [IpVersion::V4, IpVersion::V6].into_iter();
-            layout::damage(table, versions.find(|it| it.family() == table.family())?)
-        })
+        ours.filter_map(layout::damage)
     }
 
     /// Follows the first packet of a new connection. Nothing is changed or remembered.
+    ///
+    /// # Errors
     ///
     /// It fails for a packet that cannot exist, and at a rule of somebody else's that depends on
     /// more than the packet, such as a rate limit.

@@ -2,15 +2,8 @@
 
 use std::fmt;
 
-use super::{Choice, Explanation, Fate, Outcome, Reason};
-
-/// A Service's id, with what could forge a line or steer a terminal escaped.
-fn plain(id: &str) -> String {
-    match id.contains(char::is_control) {
-        true => id.escape_debug().to_string(),
-        false => id.into(),
-    }
-}
+use super::explanation::{Choice, Explanation, Fate, Outcome, Reason};
+use crate::model::OneLine;
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -43,7 +36,11 @@ impl Explanation {
             return f.write_str("chance decides:");
         };
         let client = self.packet.source;
-        write!(f, "served: {} takes it at its {kind}, and ", plain(service))?;
+        write!(
+            f,
+            "served: {} takes it at its {kind}, and ",
+            OneLine(service)
+        )?;
         let endpoint = match self.from_outside {
             true => "an endpoint on this node",
             false => "an endpoint",
@@ -73,12 +70,12 @@ impl Explanation {
                     (Some(service), _) => write!(
                         f,
                         "untouched: {} has {to}, but no rule serves the packet",
-                        plain(service)
+                        OneLine(service)
                     )?,
                     (None, Some(service)) => write!(
                         f,
                         "untouched: {} has node port {}, but {} {}",
-                        plain(service),
+                        OneLine(service),
                         to.port,
                         to.ip,
                         if self.to_node {
@@ -112,7 +109,7 @@ impl Explanation {
     ) -> fmt::Result {
         let (from, to) = (self.packet.source, self.packet.destination);
         let service = self.service().or(self.near_miss.as_deref());
-        let service = service.map_or_else(|| "a Service".into(), plain);
+        let service = OneLine(service.unwrap_or("a Service"));
         write!(f, "{verb}")?;
         if outcome.destination != self.packet.destination() {
             write!(f, " on its way to {}", outcome.destination)?;

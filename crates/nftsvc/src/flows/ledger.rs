@@ -6,11 +6,11 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 use nftwire::IpVersion;
 
-use crate::model::{Backend, Destination, Protocol};
-use crate::plan::{Change, Planned};
+use crate::model::{AddrPort, Destination, Protocol};
+use crate::plan::{Change, Notes};
 
 /// Sorted endpoints, or `None` for a Service that we did not compile, whose flows all stay.
-type Serving = Option<Box<[Backend]>>;
+type Serving = Option<Box<[AddrPort]>>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
@@ -21,7 +21,7 @@ pub(crate) struct Ledger {
     node_port_networks: Vec<IpNet>,
 }
 
-/// What one walk of the conntrack table settles.
+/// What one walk of the conntrack table deals with: all that was due when it began.
 pub(super) struct Work {
     version: IpVersion,
     commits: u64,
@@ -29,12 +29,12 @@ pub(super) struct Work {
 }
 
 impl Ledger {
-    pub fn concerns(planned: &Planned) -> bool {
-        !planned.serving.is_empty() || udp_before(&planned.changes).next().is_some()
+    pub fn concerns(changes: &[Change], notes: &Notes) -> bool {
+        !notes.serving.is_empty() || udp_before(changes).next().is_some()
     }
 
     /// Records a commit. After a full one every frontend is due: the rules may have been missing.
-    pub fn record(&mut self, planned: &mut Planned, full: bool) {
+    pub fn record(&mut self, changes: &[Change], notes: &mut Notes, full: bool) {
         self.commits += 1;
         let mut before: HashMap<Destination, Serving> = HashMap::default();
         if full {
@@ -44,14 +44,14 @@ impl Ledger {
                     .map(|(destination, _)| (destination, None)),
             );
         }
-        for destination in udp_before(&planned.changes) {
+        for destination in udp_before(changes) {
             before.insert(destination, self.serving.remove(&destination).flatten());
         }
-        for (destination, now) in planned.serving.drain(..) {
+        for (destination, now) in notes.serving.drain(..) {
             let earlier = before.remove(&destination).flatten();
             let earlier = earlier.or_else(|| self.serving.remove(&destination).flatten());
             if let Some(now) = &now {
-                let stays = |backend| now.binary_search(backend).is_ok();
+                let stays = |endpoint| now.binary_search(endpoint).is_ok();
                 if !earlier
                     .as_ref()
                     .is_some_and(|earlier| earlier.iter().all(stays))
@@ -67,16 +67,16 @@ impl Ledger {
 
     /// A commit whose answer was lost may have removed frontends, which no later read shows. The
     /// next commit is a full one, and finds those of these that are gone.
-    pub fn record_failure(&mut self, planned: &Planned) {
-        for destination in udp_before(&planned.changes) {
+    pub fn record_failure(&mut self, changes: &[Change]) {
+        for destination in udp_before(changes) {
             self.serving.entry(destination).or_default();
         }
     }
 
     /// An address that starts to serve node ports may have flows that went to the node itself.
-    pub fn set_node_port_networks(&mut self, networks: Vec<IpNet>) {
+    pub fn set_node_port_networks(&mut self, networks: &[IpNet]) {
         if networks != self.node_port_networks {
-            self.node_port_networks = networks;
+            self.node_port_networks = networks.into();
             self.commits += 1;
             let node_ports = self.serving.keys().filter(|d| d.is_node_port());
             self.due

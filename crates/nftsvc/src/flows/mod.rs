@@ -84,6 +84,10 @@ impl FlowCleanup {
 
     /// Does the work. It blocks while the kernel walks its conntrack table, once for each IP
     /// version with changes, and holds a few hundred entries at a time.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel does not list or delete flows, as without `nf_conntrack_netlink`.
     pub fn run(self) -> Result<Cleaned, Error> {
         let Some(flows) = self.0 else {
             return Ok(Cleaned::default());

@@ -2,22 +2,23 @@
 //!
 //! A commit can fall between any two lookups of one packet, so their order matters.
 
-use ipnet::IpNet;
+use nftwire::ChainId;
 use nftwire::prelude::*;
-use nftwire::{AddrType, Chain, ChainId, CtState, CtStatus, Hook, IpVersion, Rule, Table, ct, fib};
 
-use super::keys::{Lookup, for_each_protocol, for_protocol};
-use super::masquerade::{self, exempt_at_cluster_ip, from_node, from_pods, mark, unmark};
-use super::names::{NAMES, SOURCE_RANGES, UNASSIGNED, UNSERVED};
+use super::keys::{Lookup, add_chain};
+use super::masquerade::{self, mark, unmark};
+use super::names::{NAMES, UNASSIGNED, UNSERVED};
 use super::pickers::Picker;
 use super::shape::Shape;
+use super::terms::{self, EXTERNAL, LOCAL_POLICY, NO_ENDPOINTS, OWN_ENDPOINT};
 use super::view::View;
 use crate::model::{Config, Masquerade, UNASSIGNED_PRIORITY};
+use crate::plan::Masquerading;
 
 pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
-    let source_ranges = add_source_ranges(table, version, shape);
-    add_translation(table, config, version, &source_ranges);
-    add_filters(table, config, version, &source_ranges);
+    terms::add_chains(table, version, &shape.optional);
+    add_translation(table, config, version);
+    add_filters(table, config, version);
     if !config.service_cidrs.is_empty() {
         add_unassigned(table, version);
     }
@@ -25,18 +26,6 @@ pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape:
     for picker in &shape.pickers {
         table.add_chain(picker.chain(version));
     }
-}
-
-pub(super) fn add_chain(
-    table: &mut Table,
-    id: ChainId,
-    rules: impl IntoIterator<Item = Rule>,
-) -> ChainId {
-    let mut chain = Chain::new(id.name());
-    for rule in rules {
-        chain.push(rule);
-    }
-    table.add_chain(chain)
 }
 
 /// The beginning of a rule that matches a packet whose frontend is found this way.
@@ -55,39 +44,9 @@ fn to_frontend(lookup: Lookup) -> Rule {
     }
 }
 
-/// One hash set for each prefix length in use. An interval set would be copied whole by every
-/// commit that touches it, and fills in quadratic time.
-fn add_source_ranges(table: &mut Table, version: IpVersion, shape: &Shape) -> ChainId {
-    let allowed = shape.allow.iter().filter_map(|allow| {
-        let network = IpNet::new(version.unspecified(), allow.prefix).ok()?;
-        let source = match allow.prefix == network.max_prefix_len() {
-            true => version.original_saddr(),
-            false => version.original_saddr().and(network.netmask()),
-        };
-        let key = (version.original_daddr(), ct::ORIGINAL_PROTO_DST, source);
-        Some(
-            for_protocol(allow.protocol)
-                .when(key.in_set(&allow.id()))
-                .ret(),
-        )
-    });
-    add_chain(
-        table,
-        ChainId::new(SOURCE_RANGES),
-        allowed.chain([Rule::new().drop()]),
-    )
-}
-
-fn add_translation(
-    table: &mut Table,
-    config: &Config,
-    version: IpVersion,
-    source_ranges: &ChainId,
-) {
-    let services = Lookup::both(version).map(|lookup| {
-        let serve = add_serving(table, config, lookup, source_ranges);
-        to_frontend(lookup).goto(&serve)
-    });
+fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
+    let serve = |lookup| to_frontend(lookup).goto(&add_serving(table, config, lookup));
+    let services = Lookup::both(version).map(serve);
     let services = add_chain(table, ChainId::new("services"), services);
     for (name, hook) in [("prerouting", Hook::Prerouting), ("output", Hook::Output)] {
         // The second runs only if nothing was translated. It serves a packet that found its
@@ -101,80 +60,72 @@ fn add_translation(
     }
 }
 
-fn add_serving(
-    table: &mut Table,
-    config: &Config,
-    lookup: Lookup,
-    source_ranges: &ChainId,
-) -> ChainId {
-    let found = |set| Rule::new().when(lookup.fields().in_set(set));
+/// The chains that take a packet from its frontend to the picker of its view.
+fn add_serving(table: &mut Table, config: &Config, lookup: Lookup) -> ChainId {
+    let pick = |view: View| lookup.chain(&view.name("pick"));
     let add_pick = |table: &mut Table, view: View| {
         let mut ladder = Picker::ladder(lookup.node_port, view).chain(lookup.version);
         if view != View::Outside {
-            // No endpoint: the second try decides anew.
+            // No endpoint was found. The retry chain starts over, and must not inherit the bit.
             ladder.push(unmark(Rule::new(), config).ret());
         }
         let dispatch = Rule::new().vmap(lookup.fields(), &NAMES.pool(view).dispatch);
         let rules = [dispatch, Rule::new().goto(&table.add_chain(ladder))];
-        add_chain(table, lookup.chain(&view.name("pick")), rules)
+        add_chain(table, pick(view), rules);
     };
-    let [external, inside, outside] =
-        [View::External, View::Inside, View::Outside].map(|view| add_pick(table, view));
-    let pods = from_pods(config, lookup.version);
-    let masqueraded = |rule, pick| mark(rule, config).goto(pick);
+    let pods = masquerade::pods(config, lookup.version);
+    let branch = |masquerading| {
+        let cases = masquerade::cases(masquerading, config, lookup.version, &pods, Rule::new());
+        cases.map(|(rule, view, masqueraded)| match masqueraded {
+            true => mark(rule, config).goto(&pick(view)),
+            false => rule.goto(&pick(view)),
+        })
+    };
 
-    let mut rules: Vec<_> = pods.iter().map(|rule| rule.clone().goto(&inside)).collect();
-    rules.extend([
-        masqueraded(from_node(), &inside),
-        Rule::new().goto(&outside),
-    ]);
-    let local = add_chain(table, lookup.chain("serve-local"), rules);
-
-    let external = [
-        found(&NAMES.local_policy).goto(&local),
-        masqueraded(Rule::new(), &external),
-    ];
+    [View::External, View::Inside, View::Outside]
+        .into_iter()
+        .for_each(|view| add_pick(table, view));
+    let local = add_chain(
+        table,
+        lookup.chain("serve-local"),
+        branch(Masquerading::OnlyNode),
+    );
+    let external = terms::checks(lookup, false)
+        .chain([LOCAL_POLICY.found(lookup).goto(&local)])
+        .chain(branch(Masquerading::All));
     if lookup.node_port {
         return add_chain(table, lookup.chain("serve"), external);
     }
-    // The guard is read after `frontends` and before `backends`, so a packet that finds both finds
-    // the guard, also while its Service comes and goes.
-    let guard = found(&NAMES.firewall).jump(source_ranges);
-    let external = add_chain(
-        table,
-        lookup.chain("serve-external"),
-        [guard].into_iter().chain(external),
-    );
+    let external = add_chain(table, lookup.chain("serve-external"), external);
 
-    let pick = add_pick(table, View::ClusterIp);
-    let mut rules = vec![found(&NAMES.external).goto(&external)];
-    match exempt_at_cluster_ip(config, pods) {
-        Some(exempt) if config.masquerade != Masquerade::Sets => {
-            rules.extend(exempt.into_iter().map(|rule| rule.goto(&pick)));
-            rules.push(masqueraded(Rule::new(), &pick));
-        }
-        _ => rules.push(Rule::new().goto(&pick)),
+    add_pick(table, View::ClusterIp);
+    let mut rules = vec![EXTERNAL.found(lookup).goto(&external)];
+    rules.extend(terms::checks(lookup, true));
+    match config.masquerade {
+        Masquerade::Mark(_) => rules.extend(branch(Masquerading::AllButPods)),
+        // All clients share one view, and there is no bit to set for some of them.
+        Masquerade::Sets => rules.push(Rule::new().goto(&pick(View::ClusterIp))),
     }
     add_chain(table, lookup.chain("serve"), rules)
 }
 
-fn add_filters(table: &mut Table, config: &Config, version: IpVersion, source_ranges: &ChainId) {
+fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
     let [by_address, _] = Lookup::both(version);
-    // The ranges again, for a packet that was checked as one Service's and translated as the next's.
-    let guarded = || by_address.original_fields().in_set(&NAMES.firewall);
-    let rules = for_each_protocol().map(|rule| rule.when(guarded()).goto(source_ranges));
-    let guard = add_chain(table, ChainId::new("guard"), rules);
+    let check = add_chain(
+        table,
+        ChainId::new("guard"),
+        terms::second_checks(by_address),
+    );
 
     // No packet for a frontend passes untranslated. If a commit fell between the translation and
     // here, the drop leaves no conntrack entry and the client's next try is served.
     let untranslated = Lookup::both(version).map(|lookup| {
-        let found = |set| Rule::new().when(lookup.fields().in_set(set));
         let rules = (!lookup.node_port)
-            .then(|| Rule::new().jump(&guard))
+            .then(|| Rule::new().jump(&check))
             .into_iter()
             .chain([
-                found(&NAMES.no_endpoints).reject(),
-                found(&NAMES.own_endpoint).accept(),
+                NO_ENDPOINTS.found(lookup).reject(),
+                OWN_ENDPOINT.found(lookup).accept(),
                 Rule::new().drop(),
             ]);
         to_frontend(lookup).goto(&add_chain(table, lookup.chain(UNSERVED), rules))
@@ -193,13 +144,11 @@ fn add_filters(table: &mut Table, config: &Config, version: IpVersion, source_ra
     ] {
         let mut chain = Chain::filter(name, hook, config.filter_priority);
         chain.push(Rule::new().when(ct::STATE.ne(CtState::NEW)).accept());
-        chain.push(
-            Rule::new()
-                .when(ct::STATUS.any_of(CtStatus::DNAT))
-                .goto(&guard),
-        );
+        let translated = Rule::new().when(ct::STATUS.any_of(CtStatus::DNAT));
+        chain.push(translated.goto(&check));
         if hook == Hook::Input {
-            // Judged on its way out. By now it has a conntrack entry, which a drop would leave behind.
+            // The output chain has judged the node's packet to itself. By now that has a conntrack
+            // entry, which a drop would leave behind for every retry to hit.
             chain.push(Rule::new().when(nftwire::meta::IIFNAME.eq("lo")).accept());
         }
         chain.push(Rule::new().jump(&untranslated));
@@ -218,7 +167,7 @@ fn add_unassigned(table: &mut Table, version: IpVersion) {
     chain.push(pass(ct::STATUS.any_of(CtStatus::DNAT)));
     chain.push(pass(version.daddr().not_in_set(&NAMES.service_cidrs)));
     for lookup in Lookup::both(version) {
-        let own = lookup.fields().in_set(&NAMES.own_endpoint);
+        let own = lookup.fields().in_set(&OWN_ENDPOINT.id);
         chain.push(to_frontend(lookup).when(own).accept());
     }
     chain.push(Rule::new().when(ct::STATE.eq(CtState::NEW)).drop());

@@ -10,11 +10,11 @@ use foldhash::HashMap;
 use nftwire::prelude::*;
 use nftwire::{ChainId, Element};
 
-use super::chains::add_chain;
-use super::keys::{Lookup, destination, for_each_protocol, key};
+use super::keys::{Lookup, add_chain, destination, for_each_protocol, key};
 use super::names::NAMES;
 use crate::model::Destination;
-use crate::plan::{Route, escape, unescape};
+use crate::model::identity::{escape, unescape};
+use crate::plan::Route;
 
 /// Just before conntrack confirms the connection, so that one that a firewall drops is not counted.
 const PRIORITY: i32 = i32::MAX - 1;
@@ -67,8 +67,8 @@ pub(super) fn put_route(table: &mut Table, route: &Route) {
     let (owner, (address, protocol, port)) = (escape(&route.service), key(route.destination));
     frontends.insert((address, protocol, port)).comment(&owner);
     let endpoints = &mut table[&NAMES.endpoint_counts];
-    for backend in route.pools().flat_map(|pool| &pool.slots) {
-        let pair = (address, protocol, port, backend.ip, backend.port);
+    for endpoint in route.pools().flat_map(|pool| &pool.endpoints) {
+        let pair = (address, protocol, port, endpoint.ip, endpoint.port);
         endpoints.insert(pair).comment(&owner);
     }
 }

@@ -4,15 +4,14 @@
 
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use nftwire::prelude::*;
 use nftwire::{ChainId, Element, Transaction};
 
-use super::chains::add_chain;
-use super::keys::{Lookup, for_each_protocol, key};
+use super::keys::{Lookup, add_chain, for_each_protocol, key};
 use super::names::{NAMES, Pair};
 use super::view::View;
-use crate::model::{Backend, Config};
+use crate::model::{AddrPort, Config};
 use crate::plan::{Change, Route};
 
 /// Far longer than a packet takes, and over before a client tries again.
@@ -21,11 +20,13 @@ const LINGER: Duration = Duration::from_millis(200);
 const MOST: usize = 10_000;
 
 /// What the kernel's sets may hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Departed {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Departed {
+    #[default]
     Nothing,
-    /// It expires, so it is not worth a commit.
+    /// What we wrote. It expires, so removing it is not worth a commit.
     Ours,
+    /// What somebody else wrote, which would drop packets for too long.
     Stray,
 }
 
@@ -53,33 +54,38 @@ pub(super) fn declare(table: &mut Table, version: IpVersion) {
 }
 
 /// The chain that drops such packets, for outside clients under a Local policy or for all others.
+pub(super) fn check(lookup: Lookup, outside: bool) -> ChainId {
+    lookup.chain(NAMES.departed[usize::from(outside)].name())
+}
+
 pub(super) fn add_check(table: &mut Table, lookup: Lookup, outside: bool) -> ChainId {
     let set = &NAMES.departed[usize::from(outside)];
     let rules =
         for_each_protocol().map(|rule| rule.when(lookup.original_pair().in_set(set)).drop());
     let untranslated = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT)).ret();
     let rules = [untranslated].into_iter().chain(rules);
-    add_chain(table, lookup.chain(set.name()), rules)
+    add_chain(table, check(lookup, outside), rules)
 }
 
-/// Queues what departs with these changes.
-pub(crate) fn add(
+/// Queues what departs with these changes, in place of what the sets `hold`.
+pub(super) fn replace(
+    hold: Departed,
     transaction: &mut Transaction,
     config: &Config,
     version: IpVersion,
     changes: &[Change],
 ) -> Departed {
+    if hold != Departed::Nothing {
+        // This commit may bring such an endpoint back.
+        let table = Table::new(version.family(), &config.table_name);
+        (NAMES.departed.iter()).for_each(|set| transaction.flush_set(&table, set.name()));
+    }
     let is_kept = |old: &Route, new: Option<&Route>| new.map(View::of) == Some(View::of(old));
     let ended = changes.iter().flat_map(|change| {
         let after = |old: &Route| Route::find(change.after(), old.destination);
-        change
-            .before()
-            .iter()
-            .filter(move |old| !is_kept(old, after(old)))
+        Route::of_version(change.before(), version).filter(move |old| !is_kept(old, after(old)))
     });
-    let mut ended = ended
-        .filter(|old| old.destination.version() == version)
-        .peekable();
+    let mut ended = ended.peekable();
     if ended.peek().is_none() {
         return Departed::Nothing;
     }
@@ -93,7 +99,7 @@ pub(crate) fn add(
             Some(new) if is_kept(old, Some(new)) => {}
             Some(new) => {
                 for (set, pool) in NAMES.departed.iter().zip(new.pools()) {
-                    put(&mut table[set], old, &pool.slots);
+                    put(&mut table[set], old, &pool.endpoints);
                 }
             }
             None => put(&mut table[&NAMES.departed[0]], old, &[]),
@@ -105,21 +111,12 @@ pub(crate) fn add(
     Departed::of(&table)
 }
 
-fn put(set: &mut Set<Pair>, old: &Route, staying: &[Backend]) {
+fn put(set: &mut Set<Pair>, old: &Route, staying: &[AddrPort]) {
     let (address, protocol, port) = key(old.destination);
-    let staying: HashSet<_> = staying.iter().collect();
-    for backend in old.pools().flat_map(|pool| &pool.slots) {
-        if !staying.contains(backend) && set.len() < MOST {
-            set.insert((address, protocol, port, backend.ip, backend.port))
+    for endpoint in old.pools().flat_map(|pool| &pool.endpoints) {
+        if staying.binary_search(endpoint).is_err() && set.len() < MOST {
+            set.insert((address, protocol, port, endpoint.ip, endpoint.port))
                 .timeout(LINGER);
         }
-    }
-}
-
-/// The next commit must do this, as it may bring an endpoint back.
-pub(crate) fn forget(transaction: &mut Transaction, config: &Config, version: IpVersion) {
-    let table = Table::new(version.family(), &config.table_name);
-    for set in &NAMES.departed {
-        transaction.flush_set(&table, set.name());
     }
 }

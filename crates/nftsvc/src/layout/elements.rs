@@ -1,20 +1,21 @@
-//! Writes routes and settings as elements. Every table here comes from `empty_sets`.
+//! Writes routes and settings as elements, into tables that have their sets.
 
-use ipnet::IpNet;
 use nftwire::{IpVersion, Table, Verdict};
 
-use super::affinity;
 use super::keys::key;
-use super::names::{LAST_AFFINITY_ID, LAYOUT_VERSION, LOAD_BALANCER, NAMES, PoolNames};
+use super::names::{LAST_AFFINITY_ID, LAYOUT_VERSION, NAMES, VERSION};
 use super::pickers::Picker;
-use super::shape::{Shape, Shared, Usage, ranges};
+use super::placement::Placement;
+use super::shape::{Shared, Sizes};
 use super::view::View;
-use crate::model::{Config, FrontendKind};
+use super::{affinity, counters, terms};
+use crate::model::identity::escape;
+use crate::model::{AddrPort, Config, FrontendKind};
 use crate::networks;
-use crate::plan::{Pool, Route, escape};
+use crate::plan::Route;
 
 pub(super) fn put_settings(table: &mut Table, config: &Config, version: IpVersion) {
-    let service_cidrs = networks::subtract(&config.service_cidrs, &config.left_alone);
+    let service_cidrs = networks::subtract(&config.service_cidrs, &config.excluded);
     for (set, networks) in [
         (&NAMES.service_cidrs, service_cidrs),
         (&NAMES.node_port_ips, config.node_port_networks()),
@@ -24,156 +25,91 @@ pub(super) fn put_settings(table: &mut Table, config: &Config, version: IpVersio
         }
     }
     table[&NAMES.state]
-        .insert(LAYOUT_VERSION, super::VERSION)
+        .insert(LAYOUT_VERSION, VERSION)
         .comment("layout version");
 }
 
-pub(crate) fn put_last_affinity_id(table: &mut Table, id: u32) {
+pub(super) fn put_last_affinity_id(table: &mut Table, placement: &Placement) {
     table[&NAMES.state]
-        .insert(LAST_AFFINITY_ID, id)
+        .insert(LAST_AFFINITY_ID, placement.last_id)
         .comment("last affinity id");
 }
 
-/// Writes what belongs to this route alone, and its affinity chains. What is the same in `twin`,
-/// the same Service's route on the other side of a change, may be left out.
-pub(crate) fn put_route(table: &mut Table, route: &Route, twin: Option<&Route>) {
-    let key = key(route.destination);
-    let terms = Terms::of(route);
-    if twin.is_none_or(|twin| Terms::of(twin) != terms) {
-        terms.put(table, route);
-    }
-    super::counters::put_route(table, route);
-    for (view, pool) in View::pools(route) {
-        let names = NAMES.pool(view);
-        let twin = twin.and_then(|twin| View::pools(twin).find(|it| it.0 == view));
-        put_slots(table, route, pool, twin.map(|(_, pool)| pool), names);
-        if let Some(sticky) = pool.sticky() {
-            let chain = affinity::id(sticky.key);
-            if table.get(&chain).is_none() {
-                table.add_chain(affinity::chain(route, sticky));
-            }
-            table[&names.dispatch].insert(key, Verdict::jump(&chain));
-        } else if let Some(picker) = Picker::of(route.destination, view, pool) {
-            table[&names.dispatch].insert(key, Verdict::goto(&picker.id()));
-        } else if pool.slots.is_empty() && terms.is_own_endpoint {
-            // Later on, a client that found no endpoint would pass for one that was sent to itself.
-            table[&names.dispatch].insert(key, Verdict::Drop);
-        }
-    }
-}
-
-/// All that the sets say of a frontend, but for its endpoints.
-#[derive(PartialEq)]
-struct Terms<'a> {
-    kind: FrontendKind,
-    is_local: bool,
-    refuses: bool,
-    is_own_endpoint: bool,
-    sources: Option<&'a [IpNet]>,
-}
-
-impl<'a> Terms<'a> {
-    fn of(route: &'a Route) -> Self {
-        Self {
-            kind: route.kind,
-            is_local: route.outside.is_some(),
-            refuses: route.refuses,
-            is_own_endpoint: may_translate_to_itself(route),
-            sources: route.sources(),
-        }
-    }
-
-    fn put(&self, table: &mut Table, route: &Route) {
-        let (names, key) = (&*NAMES, key(route.destination));
-        put_frontend(table, route);
-        if self.kind == FrontendKind::LoadBalancer {
-            table[&names.external].insert(key).comment(LOAD_BALANCER);
-        } else if self.kind != FrontendKind::ClusterIp {
-            table[&names.external].insert(key);
-        }
-        for (set, member) in [
-            (&names.local_policy, self.is_local),
-            (&names.firewall, self.sources.is_some()),
-            (&names.no_endpoints, self.refuses),
-            (&names.own_endpoint, self.is_own_endpoint),
-        ] {
-            if member {
-                table[set].insert(key);
-            }
-        }
-        for (allow, network) in ranges(route) {
-            table[&allow.id()].insert((route.destination.ip, route.destination.port, network));
-        }
-    }
-}
-
-/// The kernel does not flag a translation that changes nothing, so it looks like a miss.
-fn may_translate_to_itself(route: &Route) -> bool {
-    let to = route.destination;
-    let mut backends = route.pools().flat_map(|pool| &pool.slots);
-    backends.any(|backend| backend.port == to.port && (to.is_node_port() || backend.ip == to.ip))
-}
-
-fn put_frontend(table: &mut Table, route: &Route) {
-    table[&NAMES.frontends]
-        .insert(key(route.destination))
-        .comment(escape(&route.service));
-}
-
-fn put_slots(
-    table: &mut Table,
-    route: &Route,
-    pool: &Pool,
-    twin: Option<&Pool>,
-    names: &PoolNames,
-) {
-    let (address, protocol, port) = key(route.destination);
-    let backends = &mut table[&names.backends];
-    let mut theirs = twin.map_or(&[][..], |twin| &twin.slots).iter();
-    for (slot, backend) in (0..).zip(&pool.slots) {
-        if theirs.next() != Some(backend) {
-            backends.insert((address, protocol, port, slot), (backend.ip, backend.port));
-        }
-    }
-}
-
-pub(crate) fn put_shared(table: &mut Table, shared: Shared) {
+pub(super) fn put_shared(table: &mut Table, shared: Shared) {
     match shared {
         Shared::ClusterIp(address) => table[&NAMES.cluster_ips].insert(address),
         Shared::Hairpin(address) => table[&NAMES.hairpin].insert((address, address)),
     };
 }
 
-/// Makes room for a whole table.
-pub(crate) fn reserve(table: &mut Table, usage: &Usage) {
-    table[&NAMES.frontends].reserve(usage.frontends);
-    for (view, count) in View::ALL.into_iter().zip(usage.backends) {
-        table[&NAMES.pool(view).backends].reserve(count);
-    }
-    table[&NAMES.cluster_ips].reserve(usage.cluster_ips);
-}
+/// A route, and where it lies.
+#[derive(Clone, Copy)]
+pub(super) struct Placed<'a>(pub &'a Route, pub &'a Placement);
 
-/// Fills the sets that are being replaced by ones of another size. Only then are `routes` read.
-pub(crate) fn put_resized<'a>(
-    table: &mut Table,
-    [old, new]: [&Shape; 2],
-    routes: impl Iterator<Item = &'a Route>,
-) {
-    let cluster_ips = old.sizes.cluster_ips != new.sizes.cluster_ips;
-    let frontends = old.sizes.frontends != new.sizes.frontends;
-    if old.sizes == new.sizes {
-        return;
-    }
-    for route in routes {
-        if cluster_ips && route.kind == FrontendKind::ClusterIp {
-            put_shared(table, Shared::ClusterIp(route.destination.ip));
+impl<'a> Placed<'a> {
+    /// Writes what belongs to this route alone, and its affinity chains. What is the same in
+    /// `counterpart`, the route on the other side of a change, is left out.
+    pub fn put(self, table: &mut Table, counterpart: Option<Placed<'_>>) {
+        let Self(route, placement) = self;
+        if counterpart.is_none_or(|other| !terms::are_same(other.0, route)) {
+            self.put_frontend(table);
+            terms::put(table, route);
         }
-        if frontends {
-            put_frontend(table, route);
+        counters::put_route(table, route);
+        for (view, slots) in self.slots() {
+            let theirs = counterpart.and_then(|other| other.slots().find(|it| it.0 == view));
+            self.put_slots(table, view, slots, theirs.map_or(&[], |it| it.1));
         }
         for (view, pool) in View::pools(route) {
-            if old.sizes.backends[view as usize] != new.sizes.backends[view as usize] {
-                put_slots(table, route, pool, None, NAMES.pool(view));
+            let verdict = if let Some(chain) = affinity::add_chain(table, route, pool, placement) {
+                Verdict::jump(&chain)
+            } else if let Some(picker) = Picker::of(route.destination, view, pool) {
+                Verdict::goto(&picker.id())
+            } else if pool.endpoints.is_empty() && terms::is_own_endpoint(route) {
+                // Later on, a client that found no endpoint would pass for one that was sent to itself.
+                Verdict::Drop
+            } else {
+                continue;
+            };
+            table[&NAMES.pool(view).dispatch].insert(key(route.destination), verdict);
+        }
+    }
+
+    /// Writes the route into those sets that are being replaced by ones of another size.
+    pub fn put_resized(self, table: &mut Table, old: Sizes, new: Sizes) {
+        if old.cluster_ips != new.cluster_ips && self.0.kind() == FrontendKind::ClusterIp {
+            put_shared(table, Shared::ClusterIp(self.0.destination.ip));
+        }
+        if old.frontends != new.frontends {
+            self.put_frontend(table);
+        }
+        for (view, slots) in self.slots() {
+            if old.backends[view as usize] != new.backends[view as usize] {
+                self.put_slots(table, view, slots, &[]);
+            }
+        }
+    }
+
+    fn slots(self) -> impl Iterator<Item = (View, &'a [AddrPort])> {
+        let pools = View::pools(self.0).enumerate();
+        pools.map(move |(index, (view, pool))| (view, self.1.slots(self.0, index, pool)))
+    }
+
+    fn put_frontend(self, table: &mut Table) {
+        table[&NAMES.frontends]
+            .insert(key(self.0.destination))
+            .comment(escape(&self.0.service));
+    }
+
+    fn put_slots(self, table: &mut Table, view: View, slots: &[AddrPort], except: &[AddrPort]) {
+        let (address, protocol, port) = key(self.0.destination);
+        let (map, mut except) = (&mut table[&NAMES.pool(view).backends], except.iter());
+        for (slot, endpoint) in (0..).zip(slots) {
+            if except.next() != Some(endpoint) {
+                map.insert(
+                    (address, protocol, port, slot),
+                    (endpoint.ip, endpoint.port),
+                );
             }
         }
     }

@@ -1,21 +1,15 @@
-//! The key of a frontend: as a value, and as the fields of a packet.
+//! The key of a frontend, as a value and as the fields of a packet, and the chains that look it up.
 
 use std::net::IpAddr;
 
-use nftwire::{ChainId, Expr, IpVersion, Proto, Rule, ct, meta, th};
+use nftwire::{Chain, ChainId, Expr, IpVersion, Proto, Rule, Table, ct, meta, th};
 
 use super::names::Key;
 use crate::model::{Destination, Protocol};
 
-pub(super) type Fields = (Expr<IpAddr>, Expr<Proto>, Expr<u16>);
-
-pub(super) type PairFields = (
-    Expr<IpAddr>,
-    Expr<Proto>,
-    Expr<u16>,
-    Expr<IpAddr>,
-    Expr<u16>,
-);
+type Address = Expr<IpAddr>;
+pub(super) type Fields = (Address, Expr<Proto>, Expr<u16>);
+pub(super) type PairFields = (Address, Expr<Proto>, Expr<u16>, Address, Expr<u16>);
 
 pub(crate) fn proto(protocol: Protocol) -> Proto {
     match protocol {
@@ -39,7 +33,7 @@ pub(super) fn destination((ip, number, port): Key) -> Option<Destination> {
 }
 
 /// A way to find a packet's frontend: by its address, or as a node port, with the address masked
-/// out. Node ports share every set, so only the chains have twins.
+/// out. Node ports share every set, but have their own copy of each chain.
 #[derive(Clone, Copy)]
 pub(super) struct Lookup {
     pub version: IpVersion,
@@ -52,7 +46,7 @@ impl Lookup {
     }
 
     pub fn chain(self, name: &str) -> ChainId {
-        twin(self.node_port, name)
+        chain_id(self.node_port, name)
     }
 
     /// The key, before the packet is translated.
@@ -93,11 +87,19 @@ impl Lookup {
     }
 }
 
-pub(super) fn twin(node_port: bool, name: &str) -> ChainId {
-    ChainId::new(format!(
-        "{}{name}",
-        if node_port { "nodeport-" } else { "" }
-    ))
+pub(super) fn chain_id(node_port: bool, name: &str) -> ChainId {
+    let prefix = if node_port { "nodeport-" } else { "" };
+    ChainId::new(format!("{prefix}{name}"))
+}
+
+pub(super) fn add_chain(
+    table: &mut Table,
+    id: ChainId,
+    rules: impl IntoIterator<Item = Rule>,
+) -> ChainId {
+    let mut chain = Chain::new(id.name());
+    chain.rules_mut().extend(rules);
+    table.add_chain(chain)
 }
 
 /// `nft` loads a key with `ct original proto-dst` in it only after a test of the protocol.

@@ -1,18 +1,16 @@
-//! Who is masqueraded: everybody at an external frontend, but under a Local policy only the node;
-//! everybody but pods at a cluster IP; and an endpoint that is sent to itself.
+//! Carries out the masquerade that the plan has decided, by a mark or by a second lookup.
 
 use nftwire::prelude::*;
-use nftwire::{
-    AddrType, Base, Chain, ChainId, CtStatus, Hook, IpVersion, NatFlags, Rule, Set, Table, ct, fib,
-    meta, payload,
-};
+use nftwire::{Base, ChainId, Match};
 
-use super::chains::add_chain;
 use super::departed;
-use super::keys::{Lookup, for_each_protocol};
+use super::keys::{Lookup, add_chain, for_each_protocol};
 use super::names::NAMES;
+use super::terms::{EXTERNAL, LOCAL_POLICY};
+use super::view::View;
 use crate::model::{Config, Masquerade, Pods};
 use crate::networks;
+use crate::plan::{Client, Masquerading};
 
 /// Sets the bit, if there is one.
 pub(super) fn mark(rule: Rule, config: &Config) -> Rule {
@@ -30,28 +28,37 @@ pub(super) fn unmark(rule: Rule, config: &Config) -> Rule {
     }
 }
 
-/// The beginnings of rules of which one matches each packet from a pod.
-pub(super) fn from_pods(config: &Config, version: IpVersion) -> Vec<Rule> {
+/// Lists of conditions. A packet that meets all of one list is from a pod.
+pub(super) fn pods(config: &Config, version: IpVersion) -> Vec<Vec<Match>> {
     match (&config.pods, pod_interface(config)) {
         (Pods::Networks(pods), _) => networks::of_version(pods, version)
             .into_iter()
-            .map(|network| Rule::new().when(version.saddr().eq(network)))
+            .map(|network| vec![version.saddr().eq(network)])
             .collect(),
-        (_, Some(name)) => vec![Rule::new().when(meta::IIFNAME.eq(name.as_str()))],
-        (_, None) => Vec::new(),
+        (_, name) => Vec::from_iter(name.map(|name| vec![meta::IIFNAME.eq(name.as_str())])),
     }
 }
 
-pub(super) fn from_node() -> Rule {
-    Rule::new().when(fib::SADDR_TYPE.eq(AddrType::LOCAL))
-}
-
-/// The clients that keep their address at a cluster IP, or `None` if all do.
-pub(super) fn exempt_at_cluster_ip(config: &Config, pods: Vec<Rule>) -> Option<Vec<Rule>> {
-    match config.masquerade_all {
-        true => Some(Vec::new()),
-        false => (!pods.is_empty()).then_some(pods),
+/// Continues `start` into rules that tell the kinds of client apart, each with that client's view
+/// and with whether it is masqueraded. Both modes get their rules from here.
+pub(super) fn cases(
+    masquerading: Masquerading,
+    config: &Config,
+    version: IpVersion,
+    pods: &[Vec<Match>],
+    start: Rule,
+) -> impl Iterator<Item = (Rule, View, bool)> + use<> {
+    let mut cases = Vec::new();
+    for &(client, masqueraded) in masquerading.cases(config, version) {
+        let tests = match client {
+            Client::Pod => pods.to_vec(),
+            Client::Node => vec![vec![fib::SADDR_TYPE.eq(AddrType::LOCAL)]],
+            Client::Other => vec![Vec::new()],
+        };
+        let rules = (tests.into_iter()).map(|all| all.into_iter().fold(start.clone(), Rule::when));
+        cases.extend(rules.map(|rule| (rule, View::for_client(masquerading, client), masqueraded)));
     }
+    cases.into_iter()
 }
 
 fn pod_interface(config: &Config) -> Option<String> {
@@ -108,67 +115,54 @@ fn to_own_source(table: &mut Table, rule: Rule, version: IpVersion) -> Rule {
         .fold(rule, |rule, index| rule.when(pair(index).in_set(&set)))
 }
 
-/// Without a mark, the decisions of the `serve` chains are made again on the original destination.
+/// Without a mark, the frontend is looked up again after routing, by the original destination.
 fn add_second_lookup(table: &mut Table, config: &Config, version: IpVersion) -> ChainId {
     let [by_address, by_node_port] = Lookup::both(version);
     let found = |lookup: Lookup, set| {
         for_each_protocol().map(move |rule| rule.when(lookup.original_fields().in_set(set)))
     };
-    let mut pods = from_pods(config, version);
+    let mut pods = pods(config, version);
     // A packet that was bridged has lost its input interface, but leaves by the same bridge.
     pods.extend(pod_interface(config).map(|name| {
-        let bridged = Rule::new()
-            .when(meta::IIF.eq(0))
-            .when(meta::OIFNAME.eq(name.as_str()));
-        bridged.when(fib::SADDR_TYPE.ne(AddrType::LOCAL))
+        let is_foreign = fib::SADDR_TYPE.ne(AddrType::LOCAL);
+        vec![meta::IIF.eq(0), meta::OIFNAME.eq(name.as_str()), is_foreign]
     }));
-
-    // Every way out reads `departed`, and reads it last.
-    let [
-        (spared, masqueraded, local),
-        (node_port_spared, node_port_masqueraded, node_port_local),
-    ] = [by_address, by_node_port].map(|lookup| {
-        let [spared, outside] = [false, true].map(|it| departed::add_check(table, lookup, it));
-        let rules = [Rule::new().jump(&spared), masquerade(Rule::new())];
-        let masqueraded = add_chain(table, lookup.chain("masqueraded"), rules);
-        let rules = pods.iter().map(|rule| rule.clone().goto(&spared));
-        let rules = rules.chain([from_node().goto(&masqueraded), Rule::new().goto(&outside)]);
-        let local = add_chain(table, lookup.chain("masquerade-local"), rules);
-        let if_local = found(lookup, &NAMES.local_policy).map(|rule| rule.goto(&local));
-        (
-            spared.clone(),
-            masqueraded.clone(),
-            Vec::from_iter(if_local),
-        )
-    });
-
-    let mut rules = local;
-    rules.extend(found(by_address, &NAMES.external).map(|rule| rule.goto(&masqueraded)));
-    match exempt_at_cluster_ip(config, pods) {
-        Some(exempt) => {
-            rules.extend(exempt.into_iter().map(|rule| rule.goto(&spared)));
-            rules.push(Rule::new().goto(&masqueraded));
-        }
-        None => rules.push(Rule::new().goto(&spared)),
-    }
-    let address = add_chain(table, by_address.chain("masquerade-frontend"), rules);
-    let mut rules = node_port_local;
-    rules.push(Rule::new().goto(&node_port_masqueraded));
-    let node_port = add_chain(table, by_node_port.chain("masquerade-frontend"), rules);
-
-    let original = || version.original_daddr();
-    let mut rules: Vec<_> = found(by_address, &NAMES.frontends)
-        .map(|rule| {
-            rule.when(original().ne(version.unspecified()))
-                .goto(&address)
+    // Every way out checks for a departed endpoint, and does so last.
+    let branch = |lookup: Lookup, masquerading, start| {
+        let cases = cases(masquerading, config, version, &pods, start);
+        cases.map(move |(rule, view, masqueraded)| match masqueraded {
+            true => rule.goto(&lookup.chain("masqueraded")),
+            false => rule.goto(&departed::check(lookup, view == View::Outside)),
         })
-        .collect();
-
-    rules.push(
-        Rule::new()
-            .when(original().not_in_set(&NAMES.node_port_ips))
-            .goto(&spared),
+    };
+    let [mut at_address, mut at_node_port] = [by_address, by_node_port].map(|lookup| {
+        let [spared, _] = [false, true].map(|it| departed::add_check(table, lookup, it));
+        let rules = [Rule::new().jump(&spared), masquerade(Rule::new())];
+        add_chain(table, lookup.chain("masqueraded"), rules);
+        let rules = branch(lookup, Masquerading::OnlyNode, Rule::new());
+        let local = add_chain(table, lookup.chain("masquerade-local"), rules);
+        Vec::from_iter(found(lookup, &LOCAL_POLICY.id).map(|rule| rule.goto(&local)))
+    });
+    let external = found(by_address, &EXTERNAL.id);
+    at_address.extend(external.flat_map(|rule| branch(by_address, Masquerading::All, rule)));
+    at_address.extend(branch(by_address, Masquerading::AllButPods, Rule::new()));
+    at_node_port.extend(branch(by_node_port, Masquerading::All, Rule::new()));
+    let address = add_chain(table, by_address.chain("masquerade-frontend"), at_address);
+    let node_port = add_chain(
+        table,
+        by_node_port.chain("masquerade-frontend"),
+        at_node_port,
     );
+    let [spared, node_port_spared] =
+        [by_address, by_node_port].map(|it| departed::check(it, false));
+
+    let is_address = version.original_daddr().ne(version.unspecified());
+    let to_address = |rule: Rule| rule.when(is_address.clone()).goto(&address);
+    let mut rules: Vec<_> = found(by_address, &NAMES.frontends)
+        .map(to_address)
+        .collect();
+    let elsewhere = version.original_daddr().not_in_set(&NAMES.node_port_ips);
+    rules.push(Rule::new().when(elsewhere).goto(&spared));
     // A node port that is its own endpoint is not flagged as translated, but stays on the node.
     let untranslated = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
     rules.push(untranslated.when(fib::DADDR_TYPE.ne(AddrType::LOCAL)).ret());

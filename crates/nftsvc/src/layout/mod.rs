@@ -1,59 +1,30 @@
-//! How routes are kept in a table, and how they are found there again.
+//! Where routes lie in a table: one writer, for the newest layout, and a reader for each layout.
 //!
 //! Services are set elements. The chains are shared, and depend only on the configuration and the
-//! table's [`Shape`]; affinity alone has chains of its own. `docs/ruleset.md` gives the reasons for
+//! table's shape; affinity alone has chains of its own. `docs/ruleset.md` gives the reasons for
 //! the order of the lookups.
 
 mod affinity;
 mod chains;
 pub(crate) mod counters;
-mod damage;
-pub(crate) mod departed;
+mod departed;
 mod elements;
 mod keys;
 mod masquerade;
 mod names;
 mod pickers;
+mod placement;
 mod read;
-mod recovery;
 mod sets;
 mod shape;
+mod skeleton;
+mod terms;
 pub(crate) mod trace;
+mod v1;
 mod view;
+mod writer;
 
-pub(crate) use damage::damage;
-pub(crate) use elements::{put_last_affinity_id, put_resized, put_route, put_shared, reserve};
 pub(crate) use keys::proto;
-pub(crate) use read::{Depth, Found, Refusal, read, read_affinity, read_affinity_usage, recognise};
-pub(crate) use shape::{Shape, Usage};
-
-use nftwire::{IpVersion, Table};
-
-use crate::model::{Config, Masquerade};
-
-/// The version of the layout, as the table records it.
-pub(crate) const VERSION: u32 = 1;
-
-/// The sets of a table, with nothing in them.
-pub(crate) fn empty_sets(config: &Config, version: IpVersion, shape: &Shape) -> Table {
-    let mut table = Table::new(version.family(), &config.table_name).comment(names::TABLE_COMMENT);
-    sets::declare(&mut table, version, shape);
-    if config.count_connections {
-        counters::declare(&mut table, version);
-    }
-    table
-}
-
-/// All of a table that belongs to no Service.
-pub(crate) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Table {
-    let mut table = empty_sets(config, version, shape);
-    elements::put_settings(&mut table, config, version);
-    if config.masquerade == Masquerade::Sets {
-        departed::declare(&mut table, version);
-    }
-    chains::add(&mut table, config, version, shape);
-    if config.count_connections {
-        counters::add_chains(&mut table, version);
-    }
-    table
-}
+pub(crate) use read::{Depth, Found, Snapshot, read_affinity, read_affinity_usage, recognise};
+pub(crate) use skeleton::{damage, probe_hashing, probe_table};
+pub(crate) use writer::Written;

@@ -1,4 +1,4 @@
-//! The names of the sets. They are part of the stored format.
+//! The names of the sets that all routes share. They are part of the stored format.
 
 use std::net::IpAddr;
 use std::sync::LazyLock;
@@ -6,11 +6,10 @@ use std::sync::LazyLock;
 use nftwire::{MapId, Proto, SetId, Verdict};
 
 use super::view::View;
-use crate::model::Protocol;
 
+/// The layout that we write, as the table records it.
+pub(super) const VERSION: u32 = 1;
 pub(super) const TABLE_COMMENT: &str = "Services, managed by nftsvc";
-/// The comment that tells a load balancer from an external IP in the set `external`.
-pub(super) const LOAD_BALANCER: &str = "load balancer";
 /// The chains in which packets end: for their source, for want of an endpoint, or of a Service.
 pub(super) const SOURCE_RANGES: &str = "source-ranges";
 pub(super) const UNSERVED: &str = "unserved";
@@ -27,11 +26,6 @@ pub(super) type Backends = MapId<(IpAddr, Proto, u16, u32), (IpAddr, u16)>;
 
 pub(super) struct Names {
     pub frontends: SetId<Key>,
-    pub external: SetId<Key>,
-    pub local_policy: SetId<Key>,
-    pub firewall: SetId<Key>,
-    pub no_endpoints: SetId<Key>,
-    pub own_endpoint: SetId<Key>,
     pools: [PoolNames; 4],
     pub cluster_ips: SetId<IpAddr>,
     pub service_cidrs: SetId<IpAddr>,
@@ -54,11 +48,6 @@ pub(super) struct PoolNames {
 
 pub(super) static NAMES: LazyLock<Names> = LazyLock::new(|| Names {
     frontends: SetId::new("frontends"),
-    external: SetId::new("external"),
-    local_policy: SetId::new("local-policy"),
-    firewall: SetId::new("firewall"),
-    no_endpoints: SetId::new("no-endpoints"),
-    own_endpoint: SetId::new("own-endpoint"),
     pools: View::ALL.map(|view| PoolNames {
         backends: MapId::new(view.name("backends")),
         dispatch: MapId::new(view.name("dispatch")),
@@ -78,28 +67,5 @@ pub(super) static NAMES: LazyLock<Names> = LazyLock::new(|| Names {
 impl Names {
     pub fn pool(&self, view: View) -> &PoolNames {
         &self.pools[view as usize]
-    }
-}
-
-/// The set that holds the source ranges of one protocol and prefix length.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Allow {
-    pub protocol: Protocol,
-    pub prefix: u8,
-}
-
-impl Allow {
-    pub fn id(self) -> SetId<(IpAddr, u16, IpAddr)> {
-        SetId::new(format!("allow-{}-{}", self.protocol, self.prefix))
-    }
-
-    pub fn parse(name: &str) -> Option<Self> {
-        let (protocol, prefix) = name.strip_prefix("allow-")?.split_once('-')?;
-        Some(Self {
-            protocol: Protocol::ALL
-                .into_iter()
-                .find(|p| p.to_string() == protocol)?,
-            prefix: prefix.parse().ok()?,
-        })
     }
 }

@@ -6,11 +6,11 @@
 use nftwire::prelude::*;
 use nftwire::{Chain, ChainId, Expr, IpVersion, Rule, hash, numgen, th};
 
-use super::keys::{Lookup, twin};
+use super::keys::{Lookup, chain_id};
 use super::names::NAMES;
 use super::view::View;
 use crate::model::{Balancing, Destination};
-use crate::plan::{HASH_BUCKETS, Pick, Pool};
+use crate::plan::{Choice, HASH_BUCKETS, Pool};
 
 /// The most endpoints that are served without an element in `dispatch`.
 const LADDER: u32 = 8;
@@ -19,6 +19,14 @@ const DRAWS: usize = 10;
 /// The same on every node. Zero would ask the kernel for a random one.
 const HASH_SEED: u32 = 1;
 
+pub(super) fn slot_count(pool: &Pool) -> usize {
+    match &pool.choice {
+        Choice::Hashing(hashing) => hashing.buckets.len(),
+        _ => pool.endpoints.len(),
+    }
+}
+
+/// One of those chains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Picker {
     node_port: bool,
@@ -28,7 +36,7 @@ pub(super) struct Picker {
 }
 
 impl Picker {
-    /// The chain for pools that need no other.
+    /// The chain for small pools, which draws from 8 slots, then from 7, and so on down.
     pub fn ladder(node_port: bool, view: View) -> Self {
         Self {
             node_port,
@@ -40,16 +48,18 @@ impl Picker {
 
     /// The chain that a pool needs besides the ladder.
     pub fn of(destination: Destination, view: View, pool: &Pool) -> Option<Self> {
-        let slots = u32::try_from(pool.slots.len()).ok()?;
-        match pool.pick {
-            Pick::Balance(balancing) if slots > LADDER => Some(Self {
-                node_port: destination.is_node_port(),
-                view,
-                balancing,
-                slots: slots.checked_next_power_of_two()?,
-            }),
-            _ => None,
-        }
+        let slots = u32::try_from(slot_count(pool)).ok()?;
+        let balancing = match &pool.choice {
+            Choice::Hashing(hashing) => hashing.by,
+            Choice::Random if slots > LADDER => Balancing::Random,
+            _ => return None,
+        };
+        Some(Self {
+            node_port: destination.is_node_port(),
+            view,
+            balancing,
+            slots: slots.checked_next_power_of_two()?,
+        })
     }
 
     pub fn balancing(self) -> Balancing {
@@ -62,7 +72,7 @@ impl Picker {
             Balancing::FlowHash => "flow-hash".into(),
             Balancing::SourceHash => "source-hash".into(),
         };
-        twin(self.node_port, &self.view.name(&name))
+        chain_id(self.node_port, &self.view.name(&name))
     }
 
     /// Undoes [`Self::id`], for all but the ladders.

@@ -1,13 +1,15 @@
-//! Reads one of our tables from the kernel in linear time.
+//! Recognises our tables in the kernel, and has the reader of their layout read them.
 
-use nftwire::{Connection, IpVersion, Table};
+use foldhash::HashMap;
+use nftwire::{Connection, Table};
+use smallvec::SmallVec;
 
-use super::names::{Key, LAYOUT_VERSION, NAMES, TABLE_COMMENT};
-use super::recovery::{Recovered, recover};
-use super::view::View;
-
-/// A dump takes quadratic time, and from about this many elements on, asking by key is quicker.
-const MOST_TO_DUMP: usize = 80_000;
+use super::names::{LAYOUT_VERSION, NAMES, TABLE_COMMENT, VERSION};
+use super::placement::Placement;
+use super::v1;
+use crate::error::Refusal;
+use crate::model::Config;
+use crate::plan::{Route, Routes};
 
 /// How hard to look for elements that should not be there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,104 +26,96 @@ pub(crate) enum Depth {
 #[derive(Debug)]
 pub(crate) enum Found {
     Nothing,
-    Ours(Box<(Table, Recovered)>),
+    Ours(Box<(Table, Placement)>),
     Other(Refusal),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Refusal {
-    Unmarked,
-    Layout(u32),
+impl Found {
+    pub fn ours(&self) -> Option<&(Table, Placement)> {
+        match self {
+            Self::Ours(ours) => Some(ours),
+            _ => None,
+        }
+    }
 }
 
-/// Reads the table without its Services, if it exists, and says whether it is ours.
+/// Our tables as the kernel had them, without their clients' affinity.
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub depth: Depth,
+    /// One for each of the configured IP versions.
+    pub tables: Vec<Found>,
+    pub routes: Routes,
+}
+
+impl Snapshot {
+    /// The caller checks that nobody changed the tables meanwhile.
+    pub fn read(
+        connection: &mut Connection,
+        config: &Config,
+        depth: Depth,
+    ) -> nftwire::Result<Self> {
+        let (mut tables, mut routes) = (Vec::new(), HashMap::<_, SmallVec<[Route; 1]>>::default());
+        let may_skip_dump =
+            |is_counted| depth == Depth::Quick || is_counted && depth < Depth::Audit;
+        for &version in &config.versions {
+            let Some(mut table) = connection.outline(version.family(), &config.table_name)? else {
+                tables.push(Found::Nothing);
+                continue;
+            };
+            if let Some(refusal) = recognise(connection, &mut table)? {
+                tables.push(Found::Other(refusal));
+                continue;
+            }
+            v1::load(connection, &mut table, may_skip_dump)?;
+            let (found, placement) = v1::decode(&table, version);
+            routes.reserve(found.len());
+            for route in found {
+                routes.entry(route.service.clone()).or_default().push(route);
+            }
+            tables.push(Found::Ours(Box::new((table, placement))));
+        }
+        let share = |(id, mut routes): (_, SmallVec<[Route; 1]>)| {
+            routes.sort_unstable_by_key(|route| route.destination);
+            (id, Route::share(routes))
+        };
+        let routes = routes.into_iter().map(share).collect();
+        Ok(Self {
+            depth,
+            tables,
+            routes,
+        })
+    }
+}
+
+/// Why we cannot read this table, if we cannot. It needs only the table's sets, and loads `state`.
 pub(crate) fn recognise(
     connection: &mut Connection,
-    name: &str,
-    version: IpVersion,
-) -> Result<Option<Result<Table, Refusal>>, nftwire::Error> {
-    let Some(mut table) = connection.outline(version.family(), name)? else {
-        return Ok(None);
-    };
-    if table.get(&NAMES.state).is_some() {
-        connection.load_elements(&mut table, NAMES.state.name())?;
-    }
-    let layout = table
-        .get(&NAMES.state)
-        .and_then(|state| state.get(&LAYOUT_VERSION));
-    Ok(Some(match layout {
-        Some(super::VERSION) => Ok(table),
-        Some(other) => Err(Refusal::Layout(other)),
-        // A table's comment cannot be changed, so this is ours and somebody deleted the marker.
-        None if table.get_comment() == Some(TABLE_COMMENT) => Ok(table),
-        None => Err(Refusal::Unmarked),
-    }))
-}
-
-/// The caller checks that nobody changed the table meanwhile.
-pub(crate) fn read(
-    connection: &mut Connection,
-    name: &str,
-    version: IpVersion,
-    depth: Depth,
-) -> Result<Found, nftwire::Error> {
-    let names = &*NAMES;
-    let mut table = match recognise(connection, name, version)? {
-        None => return Ok(Found::Nothing),
-        Some(Err(refusal)) => return Ok(Found::Other(refusal)),
-        Some(Ok(table)) => table,
-    };
-    let backends = View::ALL.map(|view| &names.pool(view).backends);
-    let mut skipped = vec![names.affinity.name(), names.state.name()];
-    skipped.extend(backends.map(|map| map.name()));
-    let sets: Vec<String> = table.sets().map(|set| set.name().to_owned()).collect();
-    for set in sets.iter().filter(|set| !skipped.contains(&set.as_str())) {
-        connection.load_elements(&mut table, set)?;
-    }
-
-    for (view, backends) in View::ALL.into_iter().zip(backends) {
-        let Some(counted) = table.get(backends).map(|map| map.kernel_len()) else {
-            continue;
-        };
-        let keys = frontends(&table, view);
-        let known = keys.len();
-        let by_key = match (counted, depth) {
-            (_, Depth::Audit) | (None, Depth::Suspicious) => false,
-            (counted, _) => counted.unwrap_or(5 * known) > MOST_TO_DUMP,
-        };
-        if by_key {
-            let slots =
-                |(address, protocol, port)| (0..).map(move |slot| (address, protocol, port, slot));
-            table[backends].reserve(counted.unwrap_or(known));
-            connection.load_runs(&mut table, backends, keys.into_iter().map(slots))?;
-        }
-        if !by_key || counted.is_some_and(|count| count != table[backends].len()) {
-            connection.load_elements(&mut table, backends.name())?;
-        }
-    }
-    let recovered = recover(&table, version);
-    Ok(Found::Ours(Box::new((table, recovered))))
-}
-
-/// The frontends that have this view.
-fn frontends(table: &Table, view: View) -> Vec<Key> {
-    let (all, no) = match view {
-        View::ClusterIp => (&NAMES.frontends, Some(&NAMES.external)),
-        View::External => (&NAMES.external, Some(&NAMES.local_policy)),
-        View::Inside | View::Outside => (&NAMES.local_policy, None),
-    };
-    let no = no.and_then(|set| table.get(set));
-    let keys = table.get(all).into_iter().flat_map(|set| set.iter());
-    keys.map(|element| element.key())
-        .filter(|key| no.is_none_or(|set| !set.contains(key)))
-        .collect()
-}
-
-/// Adds the clients that packets have entered, which [`read`] leaves out.
-pub(crate) fn read_affinity(
-    connection: &mut Connection,
     table: &mut Table,
-) -> Result<(), nftwire::Error> {
+) -> nftwire::Result<Option<Refusal>> {
+    if table.get(&NAMES.state).is_some() {
+        connection.load_elements(table, NAMES.state.name())?;
+    }
+    let id = table.id().clone();
+    Ok(
+        match table
+            .get(&NAMES.state)
+            .and_then(|it| it.get(&LAYOUT_VERSION))
+        {
+            Some(VERSION) => None,
+            Some(found) => Some(Refusal::NewerLayout(id, found, VERSION)),
+            None => {
+                // A table's comment cannot be changed, so it still tells if somebody deleted the version.
+                let outline = connection.outline(table.family(), table.name())?;
+                let is_foreign = outline.is_some_and(|it| it.get_comment() != Some(TABLE_COMMENT));
+                is_foreign.then_some(Refusal::ForeignTable(id))
+            }
+        },
+    )
+}
+
+/// Adds the clients that packets have entered, which a [`Snapshot`] leaves out.
+pub(crate) fn read_affinity(connection: &mut Connection, table: &mut Table) -> nftwire::Result<()> {
     match table.get(&NAMES.affinity) {
         Some(_) => connection.load_elements(table, NAMES.affinity.name()),
         None => Ok(()),
@@ -132,7 +126,7 @@ pub(crate) fn read_affinity(
 pub(crate) fn read_affinity_usage(
     connection: &mut Connection,
     table: &mut Table,
-) -> Result<Option<(usize, usize)>, nftwire::Error> {
+) -> nftwire::Result<Option<(usize, usize)>> {
     let counted = table.get(&NAMES.affinity).and_then(|set| set.kernel_len());
     if counted.is_none() {
         read_affinity(connection, table)?;

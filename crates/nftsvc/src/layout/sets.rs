@@ -5,6 +5,7 @@ use nftwire::{IpVersion, Map, Set, Table, numgen, th};
 use super::keys::Lookup;
 use super::names::NAMES;
 use super::shape::Shape;
+use super::terms;
 use super::view::View;
 
 pub(super) fn declare(table: &mut Table, version: IpVersion, shape: &Shape) {
@@ -16,24 +17,7 @@ pub(super) fn declare(table: &mut Table, version: IpVersion, shape: &Shape) {
     let frontends = Set::new(names.frontends.name(), by_address.fields());
     let about = "Every frontend and its Service. A node port has the unspecified address";
     table.add_set(frontends.size(shape.sizes.frontends).comment(about));
-    for (id, about) in [
-        (&names.external, "Frontends that are not cluster IPs"),
-        (
-            &names.local_policy,
-            "External frontends that keep outside clients on this node",
-        ),
-        (&names.firewall, "Frontends with source ranges"),
-        (
-            &names.no_endpoints,
-            "Frontends that refuse, for want of endpoints on any node",
-        ),
-        (
-            &names.own_endpoint,
-            "Frontends that may translate a packet to where it was going",
-        ),
-    ] {
-        table.add_set(Set::new(id.name(), by_address.fields()).comment(about));
-    }
+    terms::declare_flags(table, by_address);
     for view in View::ALL {
         let pool = names.pool(view);
         let about = match view {
@@ -49,10 +33,7 @@ pub(super) fn declare(table: &mut Table, version: IpVersion, shape: &Shape) {
         let dispatch = Map::verdicts(pool.dispatch.name(), by_address.fields());
         table.add_map(dispatch.comment("Frontends with affinity, a hash or over 8 endpoints"));
     }
-    for allow in &shape.allow {
-        let set = Set::new(allow.id().name(), (daddr(), th::DPORT, saddr()));
-        table.add_set(set.comment(format!("Source ranges that are a /{}", allow.prefix)));
-    }
+    (shape.optional.iter()).for_each(|&it| terms::declare_optional(table, version, it));
 
     let cluster_ips = Set::new(names.cluster_ips.name(), daddr()).size(shape.sizes.cluster_ips);
     table.add_set(cluster_ips.comment("Addresses whose other ports refuse"));

@@ -1,14 +1,14 @@
 //! What the routes of a table need of its shared sets and chains.
 
-use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
-use std::hash::Hash;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use foldhash::HashMap;
+use indexmap::IndexMap;
+use nftwire::Table;
 
-use super::names::Allow;
-use super::pickers::Picker;
+use super::names::NAMES;
+use super::pickers::{Picker, slot_count};
+use super::terms::Optional;
 use super::view::View;
 use crate::model::FrontendKind;
 use crate::plan::Route;
@@ -18,15 +18,15 @@ const SMALLEST_SIZE: u32 = 768;
 
 /// Everything besides the configuration that the shared sets and chains depend on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Shape {
-    pub(super) sizes: Sizes,
-    pub(super) pickers: BTreeSet<Picker>,
-    pub(super) allow: BTreeSet<Allow>,
+pub(super) struct Shape {
+    pub sizes: Sizes,
+    pub pickers: BTreeSet<Picker>,
+    pub optional: BTreeSet<Optional>,
     pub affinity_capacity: u32,
 }
 
 /// Size hints make a set four times quicker to fill. They are also caps, so a set grows by being
-/// replaced. The sets that guard have none, and are never replaced.
+/// replaced. The sets for source ranges have none, and are never replaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Sizes {
     pub frontends: u32,
@@ -34,64 +34,120 @@ pub(super) struct Sizes {
     pub cluster_ips: u32,
 }
 
+impl Shape {
+    /// What is worth keeping of a table from the kernel.
+    pub fn of(table: &Table) -> Self {
+        let size = |name| table.set(name).and_then(|set| set.get_size()).unwrap_or(0);
+        Self {
+            sizes: Sizes {
+                frontends: size(NAMES.frontends.name()),
+                backends: View::ALL.map(|view| size(NAMES.pool(view).backends.name())),
+                cluster_ips: size(NAMES.cluster_ips.name()),
+            },
+            pickers: table
+                .chains()
+                .filter_map(|it| Picker::parse(it.name()))
+                .collect(),
+            optional: BTreeSet::new(),
+            affinity_capacity: size(NAMES.affinity.name()),
+        }
+    }
+}
+
 /// An element that several routes may need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Shared {
+pub(super) enum Shared {
     ClusterIp(IpAddr),
     Hairpin(IpAddr),
 }
 
-/// Counts over the routes of one table, kept up to date route by route.
+/// Counts over the routes of one table, so that a change need not look at the other routes.
 #[derive(Debug, Default)]
-pub(crate) struct Usage {
-    pub(super) frontends: usize,
-    pub(super) backends: [usize; 4],
-    pub(super) cluster_ips: usize,
+pub(super) struct Usage {
+    pub totals: Totals,
+    /// How many routes need each element. In a result of [`Self::next`], how many more.
+    shared: IndexMap<Shared, isize, foldhash::fast::RandomState>,
+}
+
+/// The counts that are few enough to copy with each commit.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Totals {
+    pub frontends: usize,
+    pub backends: [usize; 4],
+    pub cluster_ips: usize,
     pub node_ports: usize,
-    shared: HashMap<Shared, u32>,
-    pickers: HashMap<Picker, u32>,
-    allow: HashMap<Allow, u32>,
+    pickers: BTreeMap<Picker, usize>,
+    optional: BTreeMap<Optional, usize>,
 }
 
 impl Usage {
-    /// Tells of each shared element that no route needed until now.
-    pub fn add(&mut self, route: &Route, arrived: impl FnMut(Shared)) {
-        self.count(route, 1, arrived);
-    }
-
-    /// Tells of each shared element that no route needs any more.
-    pub fn remove(&mut self, route: &Route, left: impl FnMut(Shared)) {
-        self.count(route, -1, left);
-    }
-
-    fn count(&mut self, route: &Route, step: i8, mut toggled: impl FnMut(Shared)) {
-        let adjust = |count: &mut usize, by: usize| {
-            *count = count.saturating_add_signed(isize::from(step) * by as isize);
-        };
-        adjust(&mut self.frontends, 1);
-        adjust(
-            &mut self.node_ports,
-            route.destination.is_node_port().into(),
-        );
-
-        let cluster_ip = Shared::ClusterIp(route.destination.ip);
-        if route.kind == FrontendKind::ClusterIp && tally(&mut self.shared, cluster_ip, step) {
-            adjust(&mut self.cluster_ips, 1);
-            toggled(cluster_ip);
-        }
-        let hairpins = route.hairpins.iter().copied().map(Shared::Hairpin);
-        hairpins
-            .filter(|&hairpin| tally(&mut self.shared, hairpin, step))
-            .for_each(toggled);
-        for (view, pool) in View::pools(route) {
-            adjust(&mut self.backends[view as usize], pool.slots.len());
-            if let Some(picker) = Picker::of(route.destination, view, pool) {
-                tally(&mut self.pickers, picker, step);
+    /// The counts once the `new` routes have replaced the `old`.
+    pub fn next<'a>(
+        &self,
+        new: impl Iterator<Item = &'a Route>,
+        old: impl Iterator<Item = &'a Route>,
+    ) -> Self {
+        let (mut totals, mut shared) = (self.totals.clone(), IndexMap::default());
+        for (route, step) in new.map(|it| (it, 1)).chain(old.map(|it| (it, -1))) {
+            totals.count(route, step);
+            let cluster_ip =
+                (route.kind() == FrontendKind::ClusterIp).then_some(route.destination.ip);
+            let hairpins = route.hairpins.iter().copied().map(Shared::Hairpin);
+            for element in hairpins.chain(cluster_ip.map(Shared::ClusterIp)) {
+                *shared.entry(element).or_insert(0) += step;
             }
         }
-        for (allow, _) in ranges(route) {
-            tally(&mut self.allow, allow, step);
+        totals.pickers.retain(|_, count| *count > 0);
+        totals.optional.retain(|_, count| *count > 0);
+        let mut next = Self { totals, shared };
+        let cluster_ips = self
+            .toggled(&next)
+            .filter(|it| matches!(it.0, Shared::ClusterIp(_)));
+        let more = cluster_ips
+            .map(|(_, arrives)| if arrives { 1 } else { -1 })
+            .sum();
+        adjust(&mut next.totals.cluster_ips, more);
+        next
+    }
+
+    /// The shared elements that arrive (`true`) or leave with `next`.
+    pub fn toggled<'a>(&'a self, next: &'a Self) -> impl Iterator<Item = (Shared, bool)> + 'a {
+        let changed = next.shared.iter().filter(|(_, more)| **more != 0);
+        changed.filter_map(|(element, more)| {
+            let before = self.shared.get(element).copied().unwrap_or(0);
+            (before == 0 || before + more == 0).then_some((*element, before == 0))
+        })
+    }
+
+    pub fn apply(&mut self, next: Self) {
+        self.totals = next.totals;
+        for (element, more) in next.shared.into_iter().filter(|(_, more)| *more != 0) {
+            let count = self.shared.entry(element).or_insert(0);
+            *count += more;
+            if *count == 0 {
+                self.shared.swap_remove(&element);
+            }
         }
+    }
+}
+
+impl Totals {
+    fn count(&mut self, route: &Route, step: isize) {
+        adjust(&mut self.frontends, step);
+        adjust(
+            &mut self.node_ports,
+            step * isize::from(route.destination.is_node_port()),
+        );
+        for (view, pool) in View::pools(route) {
+            adjust(
+                &mut self.backends[view as usize],
+                step * slot_count(pool) as isize,
+            );
+            if let Some(picker) = Picker::of(route.destination, view, pool) {
+                adjust(self.pickers.entry(picker).or_default(), step);
+            }
+        }
+        Optional::of(route).for_each(|it| adjust(self.optional.entry(it).or_default(), step));
     }
 
     /// The shape that serves these routes and is closest to the current one.
@@ -117,7 +173,7 @@ impl Usage {
         Shape {
             sizes,
             pickers,
-            allow: self.allow.keys().copied().collect(),
+            optional: self.optional.keys().copied().collect(),
             affinity_capacity: current.affinity_capacity,
         }
     }
@@ -135,28 +191,8 @@ fn size(count: usize, current: u32) -> u32 {
     }
 }
 
-/// Returns whether the key came or went.
-fn tally<K: Eq + Hash>(counts: &mut HashMap<K, u32>, key: K, step: i8) -> bool {
-    match counts.entry(key) {
-        Entry::Vacant(entry) => _ = entry.insert(1),
-        Entry::Occupied(entry) if step < 0 && *entry.get() == 1 => _ = entry.remove(),
-        Entry::Occupied(mut entry) => {
-            *entry.get_mut() = entry.get().saturating_add_signed(step.into());
-            return false;
-        }
-    }
-    true
-}
-
-/// The route's source ranges, each as its set and its first address.
-pub(super) fn ranges(route: &Route) -> impl Iterator<Item = (Allow, IpAddr)> {
-    route.sources().unwrap_or_default().iter().map(|network| {
-        let allow = Allow {
-            protocol: route.destination.protocol,
-            prefix: network.prefix_len(),
-        };
-        (allow, network.addr())
-    })
+fn adjust(count: &mut usize, by: isize) {
+    *count = count.saturating_add_signed(by);
 }
 
 #[cfg(test)]

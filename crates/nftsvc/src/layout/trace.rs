@@ -5,12 +5,13 @@ use std::sync::Arc;
 use nftwire::eval::Step;
 use nftwire::{Datum, Element, Hook, IpVersion, Statement, Table, Verdict};
 
-use super::keys::{destination, key, twin};
-use super::names::{LOAD_BALANCER, NAMES, SOURCE_RANGES, UNASSIGNED, UNSERVED};
+use super::keys::{chain_id, destination, key};
+use super::names::{NAMES, SOURCE_RANGES, UNASSIGNED, UNSERVED};
 use super::pickers::Picker;
+use super::terms::{EXTERNAL, LOAD_BALANCER};
 use super::view::View;
+use crate::model::identity::unescape;
 use crate::model::{Balancing, Destination, FrontendKind};
-use crate::plan::unescape;
 
 /// What a rule that matched says of the packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,7 +52,7 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
         let both = frontend.zip(owner(element));
         clues.extend(both.map(|(frontend, service)| Clue::Frontend(frontend, service)));
     }
-    if let Some(element) = found(names.external.name()) {
+    if let Some(element) = found(EXTERNAL.id.name()) {
         clues.push(Clue::Kind(match element.get_comment() {
             Some(LOAD_BALANCER) => FrontendKind::LoadBalancer,
             _ => FrontendKind::ExternalIp,
@@ -75,19 +76,15 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
                 .push(found(names.affinity.name()).map_or(Clue::Remembering, |_| Clue::Remembered));
         }
     }
-    let is_twin = |name| {
-        [false, true]
-            .iter()
-            .any(|&it| twin(it, name).name() == chain)
-    };
+    let is_in = |name| chain == name || chain == chain_id(true, name).name();
     let dispatched = |view| found(names.pool(view).dispatch.name()).map(Element::datum);
     let dispatch_drops = View::ALL
         .map(dispatched)
         .contains(&Some(&Datum::Verdict(Verdict::Drop)));
     for (clue, holds) in [
-        (Clue::Outside, is_twin("outside-pick")),
+        (Clue::Outside, is_in("outside-pick")),
         (Clue::SourceRanges, chain == SOURCE_RANGES),
-        (Clue::Unserved, is_twin(UNSERVED) || dispatch_drops),
+        (Clue::Unserved, is_in(UNSERVED) || dispatch_drops),
         (Clue::ClusterIp, found(names.cluster_ips.name()).is_some()),
     ] {
         clues.extend(holds.then_some(clue));
@@ -97,7 +94,7 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
 
 /// The Service that has a frontend at this address, on whichever port.
 pub(crate) fn owner_of_address(table: &Table, to: Destination) -> Option<Arc<str>> {
-    let external = table.get(&NAMES.external)?;
+    let external = table.get(&*EXTERNAL.id)?;
     let frontends = table.get(&NAMES.frontends)?.iter();
     let there = frontends.filter(|it| destination(it.key()).is_some_and(|it| it.ip == to.ip));
     let owners = there.filter_map(|it| Some((external.contains(&it.key()), owner(&it)?)));

@@ -1,10 +1,10 @@
 //! The ways in which clients see a frontend.
 
-use crate::model::FrontendKind;
-use crate::plan::{Pool, Route};
+use crate::plan::{Client, Masquerading, Pool, Route};
 
-/// Within a view, the masquerade depends on the client alone. Each view has its own maps of endpoints, so a packet that chose its
-/// view before a commit cannot get an endpoint that the commit meant for another: it finds none.
+/// Within a view, the masquerade depends on the client alone. Each view has its own maps of
+/// endpoints. So a packet that chose its view before a commit cannot get an endpoint that the commit
+/// meant for another view: it finds none, and is tried again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum View {
     ClusterIp,
@@ -19,17 +19,18 @@ pub(super) enum View {
 impl View {
     pub const ALL: [Self; 4] = [Self::ClusterIp, Self::External, Self::Inside, Self::Outside];
 
-    /// The view of a route's first pool.
-    pub fn first(kind: FrontendKind, is_local: bool) -> Self {
-        match kind {
-            _ if is_local => Self::Inside,
-            FrontendKind::ClusterIp => Self::ClusterIp,
-            _ => Self::External,
+    pub fn for_client(masquerading: Masquerading, client: Client) -> Self {
+        match (masquerading, client) {
+            (Masquerading::AllButPods, _) => Self::ClusterIp,
+            (Masquerading::All, _) => Self::External,
+            (Masquerading::OnlyNode, Client::Pod | Client::Node) => Self::Inside,
+            (Masquerading::OnlyNode, Client::Other) => Self::Outside,
         }
     }
 
+    /// The view of a route's first pool.
     pub fn of(route: &Route) -> Self {
-        Self::first(route.kind, route.outside.is_some())
+        Self::for_client(route.terms.masquerading, Client::Node)
     }
 
     pub fn pools(route: &Route) -> impl Iterator<Item = (Self, &Pool)> {
@@ -40,12 +41,7 @@ impl View {
 
     /// The name of this view's copy of a map or a chain.
     pub fn name(self, name: &str) -> String {
-        let prefix = match self {
-            Self::ClusterIp => "",
-            Self::External => "external-",
-            Self::Inside => "inside-",
-            Self::Outside => "outside-",
-        };
+        let prefix = ["", "external-", "inside-", "outside-"][self as usize];
         format!("{prefix}{name}")
     }
 }

@@ -3,9 +3,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 use nftwire::IpVersion;
 
-use super::Node;
+use super::node::Node;
+use crate::networks;
 
-/// The first that a nat chain can have.
+/// The lowest priority that the kernel allows a nat chain: just after conntrack.
 pub(crate) const UNASSIGNED_PRIORITY: i32 = -199;
 
 /// Everything that is not a Service. The defaults are kube-proxy's.
@@ -29,9 +30,11 @@ pub struct Config {
     pub(crate) pods: Pods,
     pub(crate) masquerade: Masquerade,
     pub(crate) masquerade_all: bool,
-    node_port_addresses: Option<Vec<IpNet>>,
+    pub(crate) node_port_addresses: Option<Vec<IpNet>>,
     pub(crate) service_cidrs: Vec<IpNet>,
-    pub(crate) left_alone: Vec<IpNet>,
+    left_alone: Vec<IpNet>,
+    /// The same without overlaps and sorted, for binary search.
+    pub(crate) excluded: Vec<IpNet>,
     pub(crate) affinity_capacity: u32,
     pub(crate) count_connections: bool,
     pub(crate) dnat_priority: i32,
@@ -102,6 +105,7 @@ impl Default for Config {
             node_port_addresses: None,
             service_cidrs: Vec::new(),
             left_alone: Vec::new(),
+            excluded: Vec::new(),
             affinity_capacity: 1 << 18,
             count_connections: false,
             dnat_priority: -100,
@@ -127,7 +131,8 @@ impl Config {
     /// read nor written. The default is both.
     ///
     /// With both, a kernel that cannot make the IPv6 table gets the IPv4 one alone, and the first
-    /// commit reports that as a [`Problem`](crate::Problem).
+    /// commit reports that as a [`Problem`](crate::Problem). [`Dataplane::config`](crate::Dataplane::config)
+    /// then has IPv4 alone.
     pub fn ip_versions(mut self, versions: impl IntoIterator<Item = IpVersion>) -> Self {
         self.versions = versions.into_iter().collect();
         self.versions.sort();
@@ -176,6 +181,7 @@ impl Config {
     /// frontend in them is served, and nothing is refused or dropped.
     pub fn leave_alone(mut self, networks: impl IntoIterator<Item = IpNet>) -> Self {
         self.left_alone = networks.into_iter().collect();
+        self.excluded = networks::outermost(self.left_alone.iter().copied());
         self
     }
 
@@ -265,11 +271,15 @@ impl Config {
             IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8),
             IpNet::from(IpAddr::from(Ipv6Addr::LOCALHOST)),
         ];
-        crate::networks::subtract(&wanted, loopback.iter().chain(&self.left_alone))
+        networks::subtract(&wanted, loopback.iter().chain(&self.left_alone))
     }
 
     /// Checks the settings, as [`compile`](crate::compile) and
     /// [`Dataplane::open`](crate::Dataplane::open) do.
+    ///
+    /// # Errors
+    ///
+    /// Names the first setting that cannot work, and why.
     pub fn validate(&self) -> Result<(), ConfigError> {
         let refuse = |setting, cause: String| Err(ConfigError { setting, cause });
         let name = &self.table_name;

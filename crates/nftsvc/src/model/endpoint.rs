@@ -1,10 +1,13 @@
+use std::borrow::Borrow;
 use std::net::{IpAddr, SocketAddr};
+
+use nftwire::IpVersion;
 
 /// An address and port that serves connections.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Endpoint {
-    pub(crate) backend: Backend,
+    pub(crate) target: AddrPort,
     pub(crate) location: Location,
     pub(crate) readiness: Readiness,
     hints: Option<Box<Hints>>,
@@ -12,7 +15,7 @@ pub struct Endpoint {
 
 /// A `SocketAddr` in 20 bytes instead of 32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Backend {
+pub(crate) struct AddrPort {
     pub ip: IpAddr,
     pub port: u16,
 }
@@ -65,7 +68,7 @@ impl Endpoint {
 
     fn new(address: SocketAddr, location: Location) -> Self {
         Self {
-            backend: address.into(),
+            target: address.into(),
             location,
             readiness: Readiness::default(),
             hints: None,
@@ -110,7 +113,7 @@ impl Endpoint {
 
     /// The address and port.
     pub fn address(&self) -> SocketAddr {
-        self.backend.into()
+        self.target.into()
     }
 
     /// Whether the endpoint is known to be on this node.
@@ -133,11 +136,25 @@ impl Endpoint {
 
     /// Sorts by address, and puts the entry that counts first among repeats.
     pub(crate) fn rank(&self) -> impl Ord + '_ {
-        (self.backend, self.location, self.readiness, &self.hints)
+        (self.target, self.location, self.readiness, &self.hints)
     }
 }
 
-impl From<SocketAddr> for Backend {
+/// What a node answers to a load balancer's health check: how many distinct addresses of this version
+/// the ready, local ones among `endpoints` have.
+pub fn count_local_endpoints(
+    endpoints: impl IntoIterator<Item = impl Borrow<Endpoint>>,
+    version: IpVersion,
+) -> usize {
+    let counted = endpoints.into_iter().filter_map(|endpoint| {
+        let endpoint = endpoint.borrow();
+        let serves = endpoint.is_local() && endpoint.readiness == Readiness::Ready;
+        Some(endpoint.target.ip).filter(|&ip| serves && IpVersion::of(ip) == version)
+    });
+    counted.collect::<foldhash::HashSet<_>>().len()
+}
+
+impl From<SocketAddr> for AddrPort {
     fn from(address: SocketAddr) -> Self {
         Self {
             ip: address.ip(),
@@ -146,8 +163,8 @@ impl From<SocketAddr> for Backend {
     }
 }
 
-impl From<Backend> for SocketAddr {
-    fn from(backend: Backend) -> Self {
-        Self::new(backend.ip, backend.port)
+impl From<AddrPort> for SocketAddr {
+    fn from(address: AddrPort) -> Self {
+        Self::new(address.ip, address.port)
     }
 }

@@ -114,6 +114,28 @@ impl Frontend {
     pub fn get_sources(&self) -> &Sources {
         &self.sources
     }
+
+    /// Why the frontend cannot be served, if it cannot.
+    pub(crate) fn fault(&self) -> Option<&'static str> {
+        let takes_ranges = matches!(
+            self.kind,
+            FrontendKind::LoadBalancer | FrontendKind::ExternalIp
+        );
+        match self.address {
+            None if self.node_port == 0 => Some("port 0 cannot be connected to"),
+            Some(ip) if ip.is_unspecified() => Some("the unspecified address cannot be served"),
+            Some(ip) if ip.is_loopback() => Some("a loopback address cannot be served"),
+            Some(ip) if ip.is_multicast() => Some("a multicast address cannot be served"),
+            Some(IpAddr::V4(ip)) if ip.is_broadcast() => {
+                Some("the broadcast address cannot be served")
+            }
+            Some(ip) if ip.to_canonical() != ip => Some("no packet carries an IPv4-mapped address"),
+            _ if self.sources.networks().is_some() && !takes_ranges => {
+                Some("only load-balancer and external addresses can have source ranges")
+            }
+            _ => None,
+        }
+    }
 }
 
 /// The kinds of frontend. When Services claim the same address and port, the kind that comes first
@@ -169,8 +191,8 @@ impl Sources {
 
     /// Only these networks, which may overlap. An IP version that none of them has is denied.
     ///
-    /// If one holds an address of the [node](crate::Node), the port's guarded addresses are allowed
-    /// as sources too: the node sends from them when they are bound on it.
+    /// If one holds an address of the [node](crate::Node), the port's addresses that have
+    /// ranges are allowed as sources too: the node sends from them when they are bound on it.
     pub fn only(networks: impl IntoIterator<Item = IpNet>) -> Self {
         Self(Some(networks.into_iter().collect()))
     }

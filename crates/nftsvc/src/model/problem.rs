@@ -5,7 +5,7 @@ use std::sync::Arc;
 ///
 /// It prints as one line that names the Service, the field and the cause. Its kind and its Service
 /// are for programs; its wording may change between releases.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
     kind: ProblemKind,
     service: Option<Arc<str>>,
@@ -31,6 +31,9 @@ pub enum ProblemKind {
     CompetingWriter,
     /// A table that was found in the kernel has lost rules. The next commit puts them back.
     DamagedTable,
+    /// The commit is in the kernel, but our tables may have been changed since, and comparing them
+    /// failed. The next commit or repair tries again.
+    RepairDue,
 }
 
 impl Problem {
@@ -89,14 +92,16 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
-/// Escapes control characters, so that users' text cannot forge a line of a log.
-struct OneLine<'a>(&'a str);
+/// Prints text with its control characters escaped, so that it can neither forge a line of a log
+/// nor steer a terminal. A Service's id may be any text, so print it this way.
+#[derive(Clone, Copy, Debug)]
+pub struct OneLine<'a>(pub &'a str);
 
 impl fmt::Display for OneLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.chars().try_for_each(|c| match c.is_control() {
-            true => c.escape_default().fmt(f),
-            false => c.fmt(f),
+            true => write!(f, "{}", c.escape_default()),
+            false => write!(f, "{c}"),
         })
     }
 }

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Endpoint, Frontend, Protocol};
+use super::endpoint::Endpoint;
+use super::frontend::{Frontend, Protocol};
 
 /// Ports that share a name, session affinity and a way of balancing.
 ///
@@ -101,7 +102,8 @@ impl From<&Service> for Service {
 /// The hashes are consistent: nodes that see the same endpoints choose alike, and when one of n
 /// endpoints goes, only its own share of the clients moves. They spread 1,024 buckets over the
 /// endpoints, which costs that many map elements for each frontend and grows uneven beyond about
-/// a hundred endpoints. From about two hundred on, some endpoints get no bucket.
+/// a hundred endpoints. From about two hundred on, some endpoints get no bucket. A kernel without
+/// `nft_hash` chooses at random instead, which is reported as a [`Problem`](crate::Problem).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Balancing {

@@ -14,6 +14,7 @@ type Claim = (Rank, Arc<str>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     pub kind: FrontendKind,
+    /// An invalid Service still has it, though it may have been handed out again.
     outdated: bool,
 }
 
@@ -25,6 +26,9 @@ impl Rank {
         Self { kind, outdated }
     }
 }
+
+/// The claims of one Service.
+pub(super) type Held = SmallVec<[(Destination, Rank); 1]>;
 
 #[derive(Debug, Default)]
 pub(super) struct Claims {
@@ -42,7 +46,19 @@ impl Claims {
             .reserve(destinations.saturating_sub(self.by_destination.len()));
     }
 
-    pub fn add(&mut self, destination: Destination, rank: Rank, service: &Arc<str>) {
+    /// Makes `new` the claims of a Service that has `held` so far.
+    pub fn replace(&mut self, service: &Arc<str>, held: &mut Held, new: Held) {
+        if *held != new {
+            for (destination, rank) in std::mem::replace(held, new) {
+                self.remove(destination, rank, service);
+            }
+            for &(destination, rank) in &*held {
+                self.add(destination, rank, service);
+            }
+        }
+    }
+
+    fn add(&mut self, destination: Destination, rank: Rank, service: &Arc<str>) {
         let claims = self.by_destination.entry(destination).or_default();
         let claim = (rank, service.clone());
         let place = claims.partition_point(|other| *other < claim);
@@ -53,7 +69,7 @@ impl Claims {
         claims.insert(place, claim);
     }
 
-    pub fn remove(&mut self, destination: Destination, rank: Rank, service: &Arc<str>) {
+    fn remove(&mut self, destination: Destination, rank: Rank, service: &Arc<str>) {
         let Entry::Occupied(mut claims) = self.by_destination.entry(destination) else {
             return;
         };

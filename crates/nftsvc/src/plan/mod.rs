@@ -1,16 +1,18 @@
-//! Decides what each frontend does and who owns it. Knows nothing of nftables.
+//! Decides what each frontend means and who owns it. Knows nothing of how nftables keeps that.
 
 mod claims;
-mod frontends;
-mod identity;
+mod desired;
+mod masquerade;
+mod planner;
 mod pools;
-mod registry;
+mod requests;
 mod route;
 mod selection;
+mod sources;
 
-pub use route::{Change, Route};
+pub use route::{Change, Feature, Route};
 
-pub(crate) use identity::{escape, unescape};
+pub(crate) use masquerade::{Client, Masquerading};
+pub(crate) use planner::{Inputs, Notes, Planner};
 pub(crate) use pools::HASH_BUCKETS;
-pub(crate) use registry::{Planned, Registry};
-pub(crate) use route::{Pick, Pool, Sticky, StickyKey};
+pub(crate) use route::{Affinity, Choice, Hashing, Pool, Routes, Terms};

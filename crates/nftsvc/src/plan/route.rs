@@ -1,74 +1,147 @@
+//! What a frontend means. A new property of frontends is a field of [`Terms`], and a [`Feature`].
+
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use nftwire::IpVersion;
+use smallvec::SmallVec;
 
-use crate::model::{Backend, Balancing, Destination, FrontendKind};
+use super::masquerade::Masquerading;
+use super::sources::{self, Ranges};
+use crate::model::{
+    AddrPort, Balancing, Config, Destination, Frontend, FrontendKind, Policy, Port,
+};
 
-/// One frontend as it is programmed, with policies, hints, readiness and conflicts resolved.
+/// The routes of Services that have any, by short id, each list sorted by destination.
+pub(crate) type Routes = foldhash::HashMap<Arc<str>, Arc<[Route]>>;
+
+/// What one frontend does, with policies, hints, readiness and conflicts resolved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub(crate) service: Arc<str>,
     pub(crate) destination: Destination,
-    pub(crate) kind: FrontendKind,
+    pub(crate) terms: Terms,
     pub(crate) pool: Pool,
     pub(crate) outside: Option<Box<Pool>>,
     pub(crate) refuses: bool,
-    pub(crate) sources: Option<Box<[IpNet]>>,
-    /// Sorted endpoint addresses that may be sent to themselves by this node.
     pub(crate) hairpins: Box<[IpAddr]>,
+}
+
+/// The part of a route that does not depend on the endpoints.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    pub kind: FrontendKind,
+    pub masquerading: Masquerading,
+    pub sources: Ranges,
+}
+
+impl Terms {
+    /// With no optional property. Readers of older layouts, which had fewer, start from this.
+    pub fn plain(kind: FrontendKind, has_outside_pool: bool) -> Self {
+        Self {
+            kind,
+            masquerading: Masquerading::of(kind, has_outside_pool),
+            sources: None,
+        }
+    }
+
+    pub(super) fn of(
+        port: &Port,
+        frontend: &Frontend,
+        version: IpVersion,
+        config: &Config,
+    ) -> Self {
+        let is_external = frontend.kind != FrontendKind::ClusterIp;
+        Self {
+            sources: sources::allowed(port, frontend, version, config),
+            ..Self::plain(
+                frontend.kind,
+                is_external && frontend.policy == Policy::Local,
+            )
+        }
+    }
+
+    /// Takes in a frontend that repeats this one's destination.
+    pub(super) fn merge(&mut self, repeat: &mut Self) {
+        self.sources = sources::tighter(self.sources.take(), repeat.sources.take());
+    }
 }
 
 /// The endpoints that one kind of client is sent to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pool {
-    /// In the kernel's order. Under a hash these are the buckets, and endpoints repeat.
-    pub slots: Box<[Backend]>,
-    pub pick: Pick,
+    /// Sorted, each once.
+    pub endpoints: Box<[AddrPort]>,
+    pub choice: Choice,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Pick {
-    Balance(Balancing),
-    Sticky(Arc<Sticky>),
+/// How a new connection chooses among a pool's endpoints. An empty pool's choice is random.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Choice {
+    #[default]
+    Random,
+    Hashing(Arc<Hashing>),
+    Affinity(Arc<Affinity>),
 }
 
-/// Affinity over one list of endpoints, shared by the frontends that use the list.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Sticky {
-    pub key: StickyKey,
-    pub timeout: Duration,
-    /// Sorted endpoints, each with the id under which its clients are remembered.
-    pub members: Box<[(Backend, u32)]>,
+pub(crate) struct Hashing {
+    pub by: Balancing,
+    /// The endpoint of each value of the hash.
+    pub buckets: Box<[AddrPort]>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct StickyKey {
+#[derive(Debug, Eq)]
+pub(crate) struct Affinity {
+    /// A client keeps its endpoint on all pools with this [key](crate::model::identity::port_key).
     pub port: u64,
+    /// Whether the pool is limited to this node. A port has one such list and one other.
     pub local: bool,
+    pub timeout: Duration,
+    /// The place of the port in its Service. It only orders the output, and so is not compared.
+    pub position: usize,
 }
 
-impl Default for Pick {
-    fn default() -> Self {
-        Self::Balance(Balancing::Random)
+impl PartialEq for Affinity {
+    fn eq(&self, other: &Self) -> bool {
+        (self.port, self.local, self.timeout) == (other.port, other.local, other.timeout)
     }
 }
 
 impl Pool {
-    pub fn sticky(&self) -> Option<&Arc<Sticky>> {
-        match &self.pick {
-            Pick::Sticky(sticky) => Some(sticky),
-            Pick::Balance(_) => None,
+    pub fn affinity(&self) -> Option<&Affinity> {
+        match &self.choice {
+            Choice::Affinity(affinity) => Some(affinity),
+            _ => None,
         }
     }
 
-    fn endpoints(&self) -> Vec<SocketAddr> {
-        let mut endpoints: Vec<_> = self.slots.iter().map(|&slot| slot.into()).collect();
-        endpoints.sort_unstable();
-        endpoints.dedup();
-        endpoints
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.endpoints.iter().map(|&it| it.into()).collect()
     }
+}
+
+/// Something that a [`Route`] needs of a datapath. See [`Route::features`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Feature {
+    /// Only the [sources](Route::sources) may connect.
+    SourceRanges,
+    /// A client [keeps its endpoint](Route::affinity).
+    Affinity,
+    /// A [consistent hash](Route::balancing) chooses the endpoint.
+    Hashing,
+    /// Every client is masqueraded.
+    Masquerade,
+    /// Outside clients have [endpoints of their own](Route::outside_endpoints), and only the node
+    /// is masqueraded.
+    LocalPolicy,
+    /// [Some endpoints](Route::hairpin_addresses) are masqueraded when they reach themselves.
+    Hairpin,
+    /// Clients are [refused](Route::refuses).
+    Refusal,
 }
 
 impl Route {
@@ -84,18 +157,18 @@ impl Route {
 
     /// What kind of frontend this is.
     pub fn kind(&self) -> FrontendKind {
-        self.kind
+        self.terms.kind
     }
 
     /// The endpoints that take new connections, sorted.
     pub fn endpoints(&self) -> Vec<SocketAddr> {
-        self.pool.endpoints()
+        self.pool.addresses()
     }
 
     /// The endpoints that clients from outside the cluster get instead, under an external
-    /// [`Policy::Local`](crate::Policy::Local).
+    /// [`Policy::Local`].
     pub fn outside_endpoints(&self) -> Option<Vec<SocketAddr>> {
-        self.outside.as_deref().map(Pool::endpoints)
+        self.outside.as_deref().map(Pool::addresses)
     }
 
     /// Whether clients are refused, as the port has no usable endpoint on any node. Otherwise a
@@ -106,20 +179,70 @@ impl Route {
 
     /// The only networks that may connect, or `None` for everybody.
     pub fn sources(&self) -> Option<&[IpNet]> {
-        self.sources.as_deref()
+        self.terms.sources.as_deref()
     }
 
     /// The affinity timeout. A route without endpoints has none.
     pub fn affinity(&self) -> Option<Duration> {
-        self.pool.sticky().map(|sticky| sticky.timeout)
+        self.pool.affinity().map(|affinity| affinity.timeout)
     }
 
     /// How a new client's endpoint is chosen.
     pub fn balancing(&self) -> Balancing {
-        match self.pool.pick {
-            Pick::Balance(balancing) => balancing,
-            Pick::Sticky(_) => Balancing::Random,
+        match &self.pool.choice {
+            Choice::Hashing(hashing) => hashing.by,
+            _ => Balancing::Random,
         }
+    }
+
+    /// The sorted addresses of the endpoints that may be clients of this route too, and are then
+    /// masqueraded when they reach themselves. A route that was read from the kernel may list more
+    /// than need be.
+    pub fn hairpin_addresses(&self) -> &[IpAddr] {
+        &self.hairpins
+    }
+
+    /// What the route needs, beyond drawing one of its [endpoints](Self::endpoints) with equal odds
+    /// and masquerading as at a [cluster IP](Config::unmasqueraded_networks).
+    ///
+    /// A second datapath should name the features that it accepts, and leave every other route to
+    /// nftables. It then stays right when a release adds a feature.
+    ///
+    /// ```
+    /// # use nftsvc::{Feature, Route};
+    /// fn is_mine(route: &Route) -> bool {
+    ///     route.features().all(|it| matches!(it, Feature::Hairpin | Feature::Hashing))
+    /// }
+    /// ```
+    pub fn features(&self) -> impl Iterator<Item = Feature> + use<> {
+        // No `..`, so that a new field does not compile until it is given a feature.
+        let Terms {
+            kind: _,
+            masquerading,
+            sources,
+        } = &self.terms;
+        let chooses = |test: fn(&Choice) -> bool| self.pools().any(|pool| test(&pool.choice));
+        let all = [
+            (Feature::SourceRanges, sources.is_some()),
+            (
+                Feature::Affinity,
+                chooses(|it| matches!(it, Choice::Affinity(_))),
+            ),
+            (
+                Feature::Hashing,
+                chooses(|it| matches!(it, Choice::Hashing(_))),
+            ),
+            (Feature::Masquerade, *masquerading == Masquerading::All),
+            (Feature::LocalPolicy, self.outside.is_some()),
+            (Feature::Hairpin, !self.hairpins.is_empty()),
+            (Feature::Refusal, self.refuses),
+        ];
+        (all.into_iter()).filter_map(|(feature, needed)| needed.then_some(feature))
+    }
+
+    /// The first pool, and then that of outside clients if there is one.
+    pub(crate) fn pools(&self) -> impl Iterator<Item = &Pool> + Clone {
+        std::iter::once(&self.pool).chain(self.outside.as_deref())
     }
 
     /// The route to a destination, among routes that are sorted by theirs.
@@ -128,22 +251,20 @@ impl Route {
         routes.get(found.ok()?)
     }
 
-    /// The sorted addresses of the endpoints that may be clients of this route too, and are then
-    /// masqueraded when they reach themselves. It may list more than need be.
-    pub fn hairpin_addresses(&self) -> &[IpAddr] {
-        &self.hairpins
+    /// Sorted routes as they are kept. Most Services have one, which is spared a `Vec`.
+    pub(crate) fn share(routes: SmallVec<[Self; 1]>) -> Arc<[Self]> {
+        match routes.into_inner() {
+            Ok(one) => Arc::new(one),
+            Err(several) => several.into_vec().into(),
+        }
     }
 
-    pub(crate) fn pools(&self) -> impl Iterator<Item = &Pool> {
-        std::iter::once(&self.pool).chain(self.outside.as_deref())
-    }
-
-    /// The kernel does not record which route needs a hairpin, so adopted routes may list more.
-    fn same_but_for_hairpins(&self, other: &Self) -> bool {
-        (self.destination, self.kind, self.refuses)
-            == (other.destination, other.kind, other.refuses)
-            && (&self.pool, &self.outside, &self.sources)
-                == (&other.pool, &other.outside, &other.sources)
+    /// Those of `routes` that have this IP version.
+    pub(crate) fn of_version(
+        routes: &[Self],
+        version: IpVersion,
+    ) -> impl Iterator<Item = &Self> + Clone {
+        (routes.iter()).filter(move |route| route.destination.version() == version)
     }
 }
 
@@ -171,9 +292,25 @@ impl Change {
         self.after.as_deref().unwrap_or_default()
     }
 
-    pub(crate) fn is_visible(&self) -> bool {
-        let mut pairs = self.before().iter().zip(self.after());
-        self.before().len() != self.after().len()
-            || !pairs.all(|(before, after)| before.same_but_for_hairpins(after))
+    /// Whether all that differs is that routes no longer list hairpins for which `remains` holds.
+    pub(crate) fn only_drops_hairpins(&self, remains: impl Fn(IpAddr) -> bool) -> bool {
+        let same = |(old, new): (&Route, &Route)| {
+            let has = |route: &Route, ip| route.hairpins.binary_search(ip).is_ok();
+            let Route {
+                service: _,
+                destination,
+                terms,
+                pool,
+                outside,
+                refuses,
+                hairpins,
+            } = old;
+            (destination, terms, refuses) == (&new.destination, &new.terms, &new.refuses)
+                && (pool, outside) == (&new.pool, &new.outside)
+                && hairpins.iter().all(|ip| has(new, ip) || remains(*ip))
+                && new.hairpins.iter().all(|ip| has(old, ip))
+        };
+        self.before().len() == self.after().len()
+            && self.before().iter().zip(self.after()).all(same)
     }
 }

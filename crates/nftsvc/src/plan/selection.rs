@@ -9,11 +9,13 @@ pub(super) type Endpoints<'a> = SmallVec<[&'a Endpoint; 8]>;
 
 /// Why an endpoint cannot be sent to, if it cannot.
 pub(super) fn endpoint_fault(endpoint: &Endpoint) -> Option<&'static str> {
-    let ip = endpoint.backend.ip;
-    if endpoint.backend.port == 0 {
+    let ip = endpoint.target.ip;
+    if endpoint.target.port == 0 {
         Some("port 0 cannot be connected to")
     } else if ip.is_unspecified() || ip.is_multicast() {
         Some("it is not the address of one host")
+    } else if ip.to_canonical() != ip {
+        Some("no packet carries an IPv4-mapped address")
     } else {
         None
     }
@@ -22,13 +24,13 @@ pub(super) fn endpoint_fault(endpoint: &Endpoint) -> Option<&'static str> {
 /// The port's valid endpoints of one version, sorted, each once.
 pub(super) fn distinct(port: &Port, version: IpVersion) -> Endpoints<'_> {
     let usable = |endpoint: &&Endpoint| {
-        IpVersion::of(endpoint.backend.ip) == version
+        IpVersion::of(endpoint.target.ip) == version
             && endpoint.readiness != Readiness::Down
             && endpoint_fault(endpoint).is_none()
     };
     let mut endpoints: Endpoints = port.endpoints.iter().filter(usable).collect();
     endpoints.sort_unstable_by(|a, b| a.rank().cmp(&b.rank()));
-    endpoints.dedup_by_key(|endpoint| endpoint.backend);
+    endpoints.dedup_by_key(|endpoint| endpoint.target);
     endpoints
 }
 

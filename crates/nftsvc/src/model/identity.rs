@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use siphasher::sip128::SipHasher;
 
-use crate::model::{Port, Service};
+use super::service::{Port, Service};
 
 /// The longest comment that `nft` loads.
 const COMMENT_BYTES: usize = 128;
@@ -28,8 +28,8 @@ impl Service {
     }
 }
 
-/// The id itself if it fits into a comment, else its beginning and a hash. Idempotent.
-pub(super) fn short_id(id: &Arc<str>) -> Arc<str> {
+/// See [`Service::short_id`]. A short id is its own short id.
+pub(crate) fn short_id(id: &Arc<str>) -> Arc<str> {
     if escape(id).len() <= COMMENT_BYTES {
         return id.clone();
     }
@@ -77,8 +77,9 @@ pub(crate) fn unescape(comment: &str) -> Option<Arc<str>> {
     ((1..=COMMENT_BYTES).contains(&comment.len()) && escape(&id) == comment).then_some(id)
 }
 
-/// Identifies a Service's port for as long as its clients should keep their affinity.
-pub(super) fn port_hash(service: &str, port: &Port) -> u64 {
+/// Identifies a Service's port for as long as its clients should keep their affinity: by its name,
+/// or else by its number.
+pub(crate) fn port_key(service: &str, port: &Port) -> u64 {
     let identity = match &port.name {
         Some(name) => format!("{}\n{}\nname {name}", escape(service), port.protocol),
         None => format!("{}\n{}\n{}", escape(service), port.protocol, port.number),
@@ -87,7 +88,7 @@ pub(super) fn port_hash(service: &str, port: &Port) -> u64 {
 }
 
 /// Part of the stored format: its results must never change.
-pub(super) fn hash(bytes: &[u8]) -> u128 {
+pub(crate) fn hash(bytes: &[u8]) -> u128 {
     SipHasher::new().hash(bytes).as_u128()
 }
 

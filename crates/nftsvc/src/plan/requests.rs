@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ipnet::IpNet;
 use nftwire::IpVersion;
 use smallvec::SmallVec;
 
+use super::route::Terms;
 use super::selection::endpoint_fault;
+use super::sources::MOST_FRONTENDS;
 use crate::model::{
     Balancing, Config, Destination, Frontend, FrontendKind, Policy, Port, Problem, ProblemKind,
     Service,
@@ -16,18 +17,22 @@ use crate::networks;
 
 const SHORTEST_AFFINITY: Duration = Duration::from_secs(1);
 const LONGEST_AFFINITY: Duration = Duration::from_secs(365 * 24 * 60 * 60);
-const MOST_FRONTENDS: usize = 1 << 10;
 const MOST_ENDPOINTS: usize = 1 << 16;
 const MOST_RANGES: usize = 1 << 14;
 
 /// A destination that a Service asks for.
 pub(super) struct Request {
     pub destination: Destination,
-    pub kind: FrontendKind,
+    pub terms: Terms,
     pub policy: Policy,
-    pub sources: Option<Box<[IpNet]>>,
     /// An index into the Service's ports.
     pub port: usize,
+}
+
+impl Request {
+    pub fn has_outside_pool(&self) -> bool {
+        self.policy == Policy::Local && self.terms.kind != FrontendKind::ClusterIp
+    }
 }
 
 pub(super) type Requests = SmallVec<[Request; 1]>;
@@ -114,59 +119,50 @@ pub(super) fn requests(
             }
         }
         for frontend in &port.frontends {
-            if let Some(cause) = frontend_fault(frontend) {
-                let name = match frontend.address {
-                    Some(address) => address.to_string(),
-                    None => frontend.node_port.to_string(),
-                };
-                let field = format!("{} {name} of {}", frontend.kind, describe(port));
-                report(ProblemKind::InvalidFrontend, field, cause);
+            let field = || match frontend.address {
+                Some(address) => format!("{} {address} of {}", frontend.kind, describe(port)),
+                None => format!("node port {} of {}", frontend.node_port, describe(port)),
+            };
+            if let Some(cause) = frontend.fault() {
+                report(ProblemKind::InvalidFrontend, field(), cause);
                 continue;
+            }
+            let ranges = frontend.sources.networks().unwrap_or_default();
+            if let Some(range) = ranges.iter().find(|range| networks::is_mapped(range)) {
+                let cause = format!("source range {range} is IPv4-mapped, and admits nobody");
+                report(ProblemKind::IgnoredSetting, field(), &cause);
             }
             requests.extend(
                 destinations(port, frontend, config).map(|destination| Request {
                     destination,
-                    kind: frontend.kind,
+                    terms: Terms::of(port, frontend, destination.version(), config),
                     policy: frontend.policy,
-                    sources: allowed_sources(port, frontend, destination.version(), config),
                     port: index,
                 }),
             );
         }
     }
-    requests.sort_by_key(|r| (r.destination, r.port, r.kind, r.policy != Policy::Local));
+    requests.sort_by_key(|r| {
+        (
+            r.destination,
+            r.port,
+            r.terms.kind,
+            r.policy != Policy::Local,
+        )
+    });
     requests.dedup_by(|repeat, first| {
         if repeat.destination != first.destination {
             return false;
         }
         if repeat.port != first.port {
-            let field = format!("{} {}", repeat.kind, repeat.destination);
+            let field = format!("{} {}", repeat.terms.kind, repeat.destination);
             report(ProblemKind::InvalidFrontend, field, "two ports have it");
         }
-        first.sources = tighter(first.sources.take(), repeat.sources.take());
+        first.terms.merge(&mut repeat.terms);
         true
     });
     requests.sort_by_key(|request| (request.port, request.destination.version()));
     requests
-}
-
-fn frontend_fault(frontend: &Frontend) -> Option<&'static str> {
-    let guardable = matches!(
-        frontend.kind,
-        FrontendKind::LoadBalancer | FrontendKind::ExternalIp
-    );
-    match frontend.address {
-        None if frontend.node_port == 0 => Some("port 0 cannot be connected to"),
-        Some(ip) if ip.is_unspecified() => Some("the unspecified address cannot be served"),
-        Some(ip) if ip.is_loopback() => Some("a loopback address cannot be served"),
-        Some(ip) if ip.is_multicast() => Some("a multicast address cannot be served"),
-        Some(IpAddr::V4(ip)) if ip.is_broadcast() => Some("the broadcast address cannot be served"),
-        Some(ip) if ip.to_canonical() != ip => Some("no packet carries an IPv4-mapped address"),
-        _ if frontend.sources.networks().is_some() && !guardable => {
-            Some("only load-balancer and external addresses can have source ranges")
-        }
-        _ => None,
-    }
 }
 
 fn destinations<'a>(
@@ -178,7 +174,7 @@ fn destinations<'a>(
         let in_version = |ip: IpAddr| IpVersion::of(ip) == version;
         let (ip, number) = match frontend.address {
             Some(ip) => {
-                let left_alone = config.left_alone.iter().any(|net| net.contains(&ip));
+                let left_alone = networks::holds(&config.excluded, &ip.into());
                 (in_version(ip) && !left_alone).then_some((ip, port.number))?
             }
             None => {
@@ -197,64 +193,4 @@ fn destinations<'a>(
             port: number,
         })
     })
-}
-
-fn allowed_sources(
-    port: &Port,
-    frontend: &Frontend,
-    version: IpVersion,
-    config: &Config,
-) -> Option<Box<[IpNet]>> {
-    let mut allowed = networks::of_version(frontend.sources.networks()?, version);
-    if allowed.iter().any(|network| network.prefix_len() == 0) {
-        return None;
-    }
-    let is_allowed = |ip| allowed.iter().any(|network| network.contains(ip));
-    if config.node.addresses.iter().any(is_allowed) {
-        let guarded = port
-            .frontends
-            .iter()
-            .filter(|f| f.sources.networks().is_some());
-        let usable = guarded.filter(|frontend| frontend_fault(frontend).is_none());
-        allowed.extend(usable.filter_map(Frontend::address).map(IpNet::from));
-        allowed = networks::of_version(&allowed, version);
-    }
-    Some(allowed.into())
-}
-
-pub(super) fn tighter(a: Option<Box<[IpNet]>>, b: Option<Box<[IpNet]>>) -> Option<Box<[IpNet]>> {
-    match (a, b) {
-        (Some(a), Some(b)) => Some(networks::intersect(&a, &b).into()),
-        (a, b) => a.or(b),
-    }
-}
-
-/// The source ranges that an invalid Service asks of a destination that it already has.
-///
-/// The fault may be in the port or the address, so a load balancer that is not found among the
-/// frontends gets the ranges of every load balancer of its IP version that is.
-pub(super) fn sources_despite_fault(
-    service: &Service,
-    destination: Destination,
-    kind: FrontendKind,
-    config: &Config,
-) -> Option<Box<[IpNet]>> {
-    let all = || {
-        let ports = service.ports.iter();
-        ports.flat_map(|port| port.frontends.iter().map(move |frontend| (port, frontend)))
-    };
-    let exact = |(port, frontend): &(&Port, &Frontend)| {
-        (port.protocol, port.number) == (destination.protocol, destination.port)
-            && frontend.address == Some(destination.ip)
-            && !destination.is_node_port()
-    };
-    let found = all().any(|pair| exact(&pair));
-    let stands_in = |frontend: &Frontend| {
-        let same_version = frontend.address.map(IpVersion::of) == Some(destination.version());
-        !found && same_version && kind == FrontendKind::LoadBalancer && frontend.kind == kind
-    };
-    all()
-        .filter(|pair| exact(pair) || stands_in(pair.1))
-        .map(|(port, frontend)| allowed_sources(port, frontend, destination.version(), config))
-        .fold(None, tighter)
 }

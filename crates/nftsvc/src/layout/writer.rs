@@ -1,0 +1,220 @@
+//! Turns changes of routes into operations on the table of one IP version.
+
+use std::sync::{Mutex, PoisonError};
+
+use nftwire::{IpVersion, Table, Transaction};
+
+use super::departed::{self, Departed};
+use super::elements::{Placed, put_last_affinity_id, put_shared};
+use super::names::NAMES;
+use super::placement::Placement;
+use super::read::Found;
+use super::shape::{Shape, Usage};
+use super::skeleton::{empty_sets, skeleton};
+use super::view::View;
+use crate::model::{Config, Masquerade};
+use crate::plan::{Change, Route, Routes};
+
+/// A fragment with more elements in a set is not kept: clearing it would cost its size for ever.
+const MOST_TO_REUSE: usize = 128;
+
+/// All that we know of a table besides its routes. Staging leaves it as it is, and returns another.
+#[derive(Debug, Default)]
+pub(crate) struct Written {
+    placement: Placement,
+    usage: Usage,
+    departed: Departed,
+    shape: Shape,
+    /// What `shape` and the settings came to. A staged change has one only if it differs.
+    skeleton: Option<Table>,
+    /// Scratch: two tables with the skeleton's sets and no elements, which are slow to make.
+    fragments: Mutex<Option<[Table; 2]>>,
+}
+
+impl Written {
+    /// What is known of a table that we have read and not written.
+    pub fn found(found: &Found) -> Self {
+        let ours = |(table, placement): &(Table, Placement)| Self {
+            placement: placement.clone(),
+            departed: Departed::of(table),
+            shape: Shape::of(table),
+            ..Self::default()
+        };
+        found.ours().map(ours).unwrap_or_default()
+    }
+
+    /// 0 until the table exists, and fixed from then on.
+    pub fn affinity_capacity(&self) -> u32 {
+        self.shape.affinity_capacity
+    }
+
+    pub fn has_node_ports(&self) -> bool {
+        self.usage.totals.node_ports > 0
+    }
+
+    /// The whole table, for one change of every Service from what was `found`.
+    pub fn whole(
+        &self,
+        config: &Config,
+        version: IpVersion,
+        found: &Found,
+        all: &[Change],
+    ) -> (Self, Table) {
+        let routes = || (all.iter()).flat_map(|it| Route::of_version(it.after(), version));
+        let (mut next, nothing) = (Self::found(found), Usage::default());
+        next.placement = next.placement.next(&self.placement, all, version);
+        next.usage = nothing.next(routes(), std::iter::empty());
+        next.shape = next.usage.totals.shape(&next.shape);
+        if next.shape.affinity_capacity == 0 {
+            next.shape.affinity_capacity = config.affinity_capacity;
+        }
+        let mut table = skeleton(config, version, &next.shape);
+        next.skeleton = Some(table.clone());
+
+        put_last_affinity_id(&mut table, &next.placement);
+        let totals = &next.usage.totals;
+        table[&NAMES.frontends].reserve(totals.frontends);
+        table[&NAMES.cluster_ips].reserve(totals.cluster_ips);
+        for (view, count) in View::ALL.into_iter().zip(totals.backends) {
+            table[&NAMES.pool(view).backends].reserve(count);
+        }
+        (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
+        // Chains are listed in the order in which they were made, and elements in none.
+        let mut with_chains = Vec::new();
+        for route in routes() {
+            match route.affinity() {
+                Some(_) => with_chains.push(route),
+                None => Placed(route, &next.placement).put(&mut table, None),
+            }
+        }
+        with_chains.sort_unstable_by_key(|route| route.destination);
+        (with_chains.iter()).for_each(|route| Placed(route, &next.placement).put(&mut table, None));
+        (next, table)
+    }
+
+    /// Queues the difference of two fragments of the table: the changed Services before and after,
+    /// and the skeleton only if that changes too. `routes` are those of all Services, before.
+    pub fn stage(
+        &self,
+        (config, reconfigured): (&Config, bool),
+        version: IpVersion,
+        routes: &Routes,
+        changes: &[Change],
+        transaction: &mut Transaction,
+    ) -> Self {
+        let old = || (changes.iter()).flat_map(|it| Route::of_version(it.before(), version));
+        let new = || (changes.iter()).flat_map(|it| Route::of_version(it.after(), version));
+        let placement = self.placement.next(&self.placement, changes, version);
+        let usage = self.usage.next(new(), old());
+        let shape = usage.totals.shape(&self.shape);
+        let skeleton =
+            (reconfigured || shape != self.shape).then(|| skeleton(config, version, &shape));
+        let next = Self {
+            placement,
+            usage,
+            departed: self.departed,
+            shape,
+            skeleton,
+            ..Self::default()
+        };
+        if next.skeleton.is_none() && old().chain(new()).next().is_none() {
+            return next;
+        }
+        let Self {
+            placement,
+            usage,
+            shape,
+            skeleton,
+            ..
+        } = &next;
+
+        let mut scratch = self
+            .fragments
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let [mut before, mut after] = match (&self.skeleton, skeleton, scratch.take()) {
+            (Some(before), Some(after), _) => [before.clone(), after.clone()],
+            (_, _, Some(fragments)) => fragments,
+            _ => {
+                // Clones share their definitions, which spares comparing them.
+                let empty = empty_sets(config, version, shape);
+                [empty.clone(), empty]
+            }
+        };
+        if shape.sizes != self.shape.sizes {
+            let changed: foldhash::HashSet<_> = changes.iter().map(|it| &it.service).collect();
+            let others = routes.iter().filter(|(id, _)| !changed.contains(id));
+            let others = others.flat_map(|(_, routes)| Route::of_version(routes, version));
+            let others = others.map(|route| Placed(route, &self.placement));
+            for placed in others.chain(new().map(|route| Placed(route, placement))) {
+                placed.put_resized(&mut after, self.shape.sizes, shape.sizes);
+            }
+        }
+        for (shared, arrives) in self.usage.toggled(usage) {
+            put_shared(if arrives { &mut after } else { &mut before }, shared);
+        }
+        for change in changes {
+            let sides = [
+                (change.before(), &self.placement),
+                (change.after(), placement),
+            ];
+            put_fragment(&mut before, version, sides[0], sides[1]);
+            put_fragment(&mut after, version, sides[1], sides[0]);
+        }
+        if placement.last_id != self.placement.last_id {
+            put_last_affinity_id(&mut before, &self.placement);
+            put_last_affinity_id(&mut after, placement);
+        }
+        transaction.reconcile(Some(&before), &after);
+
+        let is_small = |table: &Table| {
+            table.chains().len() == 0 && table.sets().all(|set| set.len() <= MOST_TO_REUSE)
+        };
+        if is_small(&before) && is_small(&after) {
+            before.clear_elements();
+            after.clear_elements();
+            *scratch = Some([before, after]);
+        }
+        next
+    }
+
+    /// Ends a transaction with the endpoints that depart, for the `staged` tables of all versions.
+    pub fn stage_departed(
+        staged: &mut [Self],
+        config: &Config,
+        changes: &[Change],
+        transaction: &mut Transaction,
+    ) {
+        let has_strays = staged.iter().any(|it| it.departed == Departed::Stray);
+        if config.masquerade == Masquerade::Sets && (has_strays || !transaction.is_empty()) {
+            for (table, &version) in staged.iter_mut().zip(&config.versions) {
+                table.departed =
+                    departed::replace(table.departed, transaction, config, version, changes);
+            }
+        }
+    }
+
+    /// Takes in what [`Self::stage`] returned for these changes, now that the kernel has them.
+    pub fn apply(&mut self, version: IpVersion, changes: &[Change], next: Self) {
+        let old = (changes.iter()).flat_map(|it| Route::of_version(it.before(), version));
+        self.placement.apply(old, next.placement);
+        self.usage.apply(next.usage);
+        (self.departed, self.shape) = (next.departed, next.shape);
+        if next.skeleton.is_some() {
+            self.skeleton = next.skeleton;
+        }
+    }
+}
+
+/// Writes one side of a Service's change, without what the other side has too.
+fn put_fragment(
+    table: &mut Table,
+    version: IpVersion,
+    (routes, placement): (&[Route], &Placement),
+    (others, theirs): (&[Route], &Placement),
+) {
+    for route in Route::of_version(routes, version) {
+        let counterpart = Route::find(others, route.destination).map(|it| Placed(it, theirs));
+        Placed(route, placement).put(table, counterpart);
+    }
+}

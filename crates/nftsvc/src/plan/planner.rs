@@ -1,0 +1,250 @@
+//! Gives the pending Services their routes.
+
+use std::sync::Arc;
+
+use nftwire::IpVersion;
+use smallvec::SmallVec;
+
+use super::claims::{Claims, Held, Rank};
+use super::desired::{Desired, Intent};
+use super::requests::{self, Requests};
+use super::route::{Change, Route, Routes};
+use super::{pools, selection, sources};
+use crate::model::{
+    AddrPort, Balancing, Config, Destination, FrontendKind, Problem, ProblemKind, Protocol,
+    Service, count_local_endpoints,
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct Planner {
+    pub desired: Desired,
+    /// An index that each plan first brings up to date, so a plan that is dropped needs no undoing.
+    claims: Claims,
+}
+
+/// What a plan is made from, besides the Services.
+pub(crate) struct Inputs<'a> {
+    pub config: &'a Config,
+    /// Why consistent hashing is not to be had, if it is not.
+    pub no_hashing: Option<&'a str>,
+    /// The routes that the kernel has.
+    pub current: &'a Routes,
+    /// Those that it has lost with a whole table. Services that cannot be compiled get them back.
+    pub lost: &'a Routes,
+}
+
+/// What a plan tells besides the routes.
+#[derive(Debug, Default)]
+pub(crate) struct Notes {
+    /// Sorted by Service.
+    pub problems: Vec<Problem>,
+    /// Those of them that last until their Service is planned again, by short id.
+    pub standing: Vec<(Arc<str>, Vec<Problem>)>,
+    /// The planned UDP destinations, with the sorted endpoints that may keep flows, if known.
+    pub serving: Vec<(Destination, Option<Box<[AddrPort]>>)>,
+    pub local_endpoints: Vec<(Arc<str>, IpVersion, usize)>,
+}
+
+/// What a Service will have, unless it loses a conflict.
+enum Draft {
+    Compile(Requests),
+    /// It is invalid or only adopted, and keeps these routes.
+    Keep(Vec<Route>),
+}
+
+impl Planner {
+    /// Makes every Service pending, and also those that are only in the kernel.
+    pub fn touch_all<'a>(&mut self, found: impl Iterator<Item = &'a Arc<str>>) {
+        self.desired.touch_all();
+        found.for_each(|id| self.desired.touch_id(id));
+    }
+
+    /// One change for each pending Service, even if its routes stay. They are pending until
+    /// [`Self::finish`].
+    pub fn plan(&mut self, inputs: &Inputs<'_>) -> (Vec<Change>, Notes) {
+        self.claims.reserve(self.desired.entries.len());
+        let mut drafts = Vec::with_capacity(self.desired.pending.len());
+        while let Some(&index) = self.desired.pending.get(drafts.len()) {
+            let mut problems = Vec::new();
+            drafts.push((index, self.draft(index, inputs, &mut problems), problems));
+            // Claiming can hand a destination over, which makes the other claimants pending too.
+            if drafts.len() == self.desired.pending.len() {
+                let affected = self.claims.take_affected();
+                affected.iter().for_each(|id| self.desired.touch_id(id));
+            }
+        }
+        let (mut changes, mut notes) = (Vec::with_capacity(drafts.len()), Notes::default());
+        for (index, draft, problems) in drafts {
+            changes.extend(self.route(index, draft, problems, inputs, &mut notes));
+        }
+        notes.problems.sort_by(|a, b| a.service().cmp(&b.service()));
+        (changes, notes)
+    }
+
+    /// Ends a commit that left these routes, and forgets the Services that are gone.
+    pub fn finish(&mut self, routes: &Routes) {
+        let Desired {
+            entries, pending, ..
+        } = &mut self.desired;
+        // From the back, so that a removal moves no entry that is still to be visited.
+        pending.sort_unstable();
+        while let Some((index, (id, entry))) = pending
+            .pop()
+            .and_then(|it| Some((it, entries.get_index_mut(it)?)))
+        {
+            entry.is_pending = false;
+            if !matches!(entry.intent, Intent::Serve(_)) && !routes.contains_key(id) {
+                self.claims.replace(id, &mut entry.claims, Held::new());
+                entries.swap_remove_index(index);
+            }
+        }
+        pending.shrink_to(64);
+        self.desired.is_edited = false;
+    }
+
+    /// Checks a Service, and brings its claims up to date.
+    fn draft(
+        &mut self,
+        index: usize,
+        inputs: &Inputs<'_>,
+        problems: &mut Vec<Problem>,
+    ) -> Option<Draft> {
+        let (id, entry) = self.desired.entries.get_index_mut(index)?;
+        let kept = || {
+            let lists = [inputs.current, inputs.lost].map(|routes| routes.get(id));
+            let mut routes: Vec<_> = lists
+                .into_iter()
+                .flatten()
+                .flat_map(|it| it.to_vec())
+                .collect();
+            routes.sort_unstable_by_key(|route| route.destination);
+            routes
+        };
+        let draft = match &entry.intent {
+            Intent::Unnamed if !self.desired.owns_table => Draft::Keep(kept()),
+            Intent::Unnamed | Intent::Remove => Draft::Compile(Requests::new()),
+            Intent::Serve(service) => match requests::validate(service) {
+                Ok(()) => Draft::Compile(requests::requests(service, inputs.config, problems)),
+                Err(problem) => {
+                    problems.push(problem);
+                    Draft::Keep(tightened(kept(), service, inputs.config))
+                }
+            },
+        };
+        let claims = match &draft {
+            Draft::Compile(requests) => (requests.iter())
+                .map(|it| (it.destination, Rank::new(it.terms.kind, false)))
+                .collect(),
+            Draft::Keep(routes) => (routes.iter())
+                .map(|it| (it.destination, Rank::new(it.kind(), !problems.is_empty())))
+                .collect(),
+        };
+        self.claims.replace(id, &mut entry.claims, claims);
+        Some(draft)
+    }
+
+    fn route(
+        &self,
+        index: usize,
+        draft: Option<Draft>,
+        mut problems: Vec<Problem>,
+        inputs: &Inputs<'_>,
+        notes: &mut Notes,
+    ) -> Option<Change> {
+        let (id, entry) = self.desired.entries.get_index(index)?;
+        let service = match &entry.intent {
+            Intent::Serve(service) => Some(service),
+            Intent::Unnamed | Intent::Remove => None,
+        };
+        let subject = Some(service.map_or(id, |service| &service.id));
+        let mut conflicts = Vec::new();
+        let mut wins = |destination, kind: FrontendKind| {
+            let rival = self.claims.rival(destination, id);
+            conflicts.extend(rival.map(|(theirs, owner)| {
+                let field = format!("{kind} {destination}");
+                let cause = format!("Service {owner} has it as its {}", theirs.kind);
+                Problem::new(ProblemKind::Conflict, subject, field, cause)
+            }));
+            rival.is_none()
+        };
+        let routes = match (draft?, service) {
+            (Draft::Compile(mut requests), Some(service)) => {
+                notes.count_local_endpoints(service, &requests);
+                requests.retain(|request| wins(request.destination, request.terms.kind));
+                problems.append(&mut conflicts);
+                notes.list_serving(service, &requests);
+                let mut balancing = service.balancing;
+                if let Some(cause) = inputs.no_hashing
+                    && std::mem::take(&mut balancing) != Balancing::Random
+                {
+                    let kind = ProblemKind::IgnoredSetting;
+                    problems.push(Problem::new(kind, subject, "balancing", cause));
+                }
+                pools::routes(id, service, balancing, &inputs.config.node, requests)
+            }
+            (Draft::Compile(_), None) => SmallVec::new(),
+            // We cannot compile this Service again, so a frontend that it loses never returns. Its
+            // conflicts are reported once, and do not stand.
+            (Draft::Keep(mut routes), _) => {
+                routes.retain(|route| wins(route.destination, route.kind()));
+                let destinations = routes.iter().map(|route| route.destination);
+                let udp = destinations.filter(|it| it.protocol == Protocol::Udp);
+                notes.serving.extend(udp.map(|it| (it, None)));
+                routes.into()
+            }
+        };
+        notes
+            .problems
+            .extend(problems.iter().cloned().chain(conflicts));
+        if !problems.is_empty() {
+            notes.standing.push((id.clone(), problems));
+        }
+        let before = inputs.current.get(id).cloned();
+        let after = match &before {
+            Some(before) if **before == *routes => Some(before.clone()),
+            _ => (!routes.is_empty()).then(|| Route::share(routes)),
+        };
+        let service = id.clone();
+        Some(Change {
+            service,
+            before,
+            after,
+        })
+    }
+}
+
+/// An invalid Service keeps its routes, but source ranges that it makes tighter still count.
+fn tightened(mut routes: Vec<Route>, invalid: &Service, config: &Config) -> Vec<Route> {
+    let asked = sources::despite_fault(invalid, config);
+    for Route {
+        destination, terms, ..
+    } in &mut routes
+    {
+        terms.sources = sources::tighter(terms.sources.take(), asked(*destination, terms.kind));
+    }
+    routes
+}
+
+impl Notes {
+    fn list_serving(&mut self, service: &Service, requests: &Requests) {
+        for request in (requests.iter()).filter(|it| it.destination.protocol == Protocol::Udp) {
+            let port = &service.ports[request.port];
+            let endpoints = selection::distinct(port, request.destination.version());
+            let addresses = endpoints.iter().map(|endpoint| endpoint.target).collect();
+            self.serving.push((request.destination, Some(addresses)));
+        }
+    }
+
+    fn count_local_endpoints(&mut self, service: &Service, requests: &Requests) {
+        for version in [IpVersion::V4, IpVersion::V6] {
+            let mut checked = requests.iter().filter(|it| it.has_outside_pool());
+            if checked.any(|request| request.destination.version() == version) {
+                let endpoints = service.ports.iter().flat_map(|port| &port.endpoints);
+                let valid = endpoints.filter(|it| selection::endpoint_fault(it).is_none());
+                let count = count_local_endpoints(valid, version);
+                self.local_endpoints
+                    .push((service.id.clone(), version, count));
+            }
+        }
+    }
+}
