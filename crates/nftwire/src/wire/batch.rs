@@ -1,8 +1,9 @@
 //! A transaction as one datagram.
 
 use super::attr::{self, chain, elements, hook, message, object, rule, set, table};
+use super::common::{ANONYMOUS_SET, BOUND_CHAIN, Encoded, header, hooks, put_name};
 use super::element::Codec;
-use super::{Encoded, header, hooks, lower, put_name, simple, userdata};
+use super::{lower, simple, userdata};
 use crate::error::{Error, Result};
 use crate::model::{
     AnySet, Body, Chain, Definition, Element, Hook, Object, Policy, Rule, Sets, Statement, TableId,
@@ -16,10 +17,6 @@ use crate::transaction::{Action, NewRule, Operation, Position, Transaction};
 const LIST_LEN: usize = 60_000;
 /// The header of the batch's markers, which names nftables.
 const MARKER: [u8; 4] = [0, 0, 0, 10];
-pub(super) const BOUND_CHAIN: u32 = 4;
-
-/// How a rule refers to an anonymous set of the same batch.
-pub(super) const ANONYMOUS_SET: &str = "__set%d";
 
 /// The bytes of a transaction, and buffers for the next one.
 #[derive(Debug, Default)]
@@ -280,41 +277,6 @@ impl Batch {
         write(&mut sorted.into_iter())
     }
 
-    /// Writes an anonymous set ahead of its rule, and returns its id.
-    pub(super) fn anonymous_set(&mut self, table: &TableId, set: &AnySet) -> Encoded<u32> {
-        if set.is_dynamic() {
-            return self.set(table, CREATE, set.name(), set);
-        }
-        // The size lets the kernel choose its quickest kind of set.
-        let size = set.len() as u32 * if set.has_end_elements() { 2 } else { 1 };
-        let definition = Definition {
-            size: Some(size),
-            auto_merge: false,
-            ..Definition::clone(set)
-        };
-        let id = self.set(table, CREATE, ANONYMOUS_SET, &definition)?;
-        self.elements(table, Some(CREATE), set, Some(id), set.elements())?;
-        Ok(id)
-    }
-
-    /// Likewise for an anonymous chain.
-    pub(super) fn anonymous_chain(
-        &mut self,
-        table: &TableId,
-        rules: &[Rule],
-        sets: &dyn Sets,
-    ) -> Encoded<u32> {
-        let id = self.new_id();
-        self.message(message::NEW_CHAIN, CREATE, table, |out| {
-            out.u32(chain::ID, id).u32(chain::FLAGS, BOUND_CHAIN);
-            Ok(())
-        })?;
-        rules.iter().try_for_each(|rule| {
-            self.rule(table, Owner::Anonymous(id), Position::Last, rule, sets)
-        })?;
-        Ok(id)
-    }
-
     fn rule(
         &mut self,
         table: &TableId,
@@ -347,6 +309,41 @@ impl Batch {
         })?;
         self.scratch = expressions;
         Ok(())
+    }
+}
+
+impl lower::Anonymous for Batch {
+    fn anonymous_set(&mut self, table: &TableId, set: &AnySet) -> Encoded<u32> {
+        if set.is_dynamic() {
+            return self.set(table, CREATE, set.name(), set);
+        }
+        // The size lets the kernel choose its quickest kind of set.
+        let size = set.len() as u32 * if set.has_end_elements() { 2 } else { 1 };
+        let definition = Definition {
+            size: Some(size),
+            auto_merge: false,
+            ..Definition::clone(set)
+        };
+        let id = self.set(table, CREATE, ANONYMOUS_SET, &definition)?;
+        self.elements(table, Some(CREATE), set, Some(id), set.elements())?;
+        Ok(id)
+    }
+
+    fn anonymous_chain(
+        &mut self,
+        table: &TableId,
+        rules: &[Rule],
+        sets: &dyn Sets,
+    ) -> Encoded<u32> {
+        let id = self.new_id();
+        self.message(message::NEW_CHAIN, CREATE, table, |out| {
+            out.u32(chain::ID, id).u32(chain::FLAGS, BOUND_CHAIN);
+            Ok(())
+        })?;
+        rules.iter().try_for_each(|rule| {
+            self.rule(table, Owner::Anonymous(id), Position::Last, rule, sets)
+        })?;
+        Ok(id)
     }
 }
 

@@ -1,20 +1,17 @@
 //! Tables, chains, rules and objects from the kernel's messages. What cannot be read is `None`.
 
 use super::attr::{chain as c, device, hook, object as o, rule as r, table as t};
-use super::batch::BOUND_CHAIN;
+use super::common::{BOUND_CHAIN, hooks};
+use super::lift::{self, Surroundings};
+use super::simple;
 use super::userdata::Entries;
-use super::{Surroundings, hooks, lift, simple};
 use crate::model::{
     AnySet, Body, Chain, ChainType, Family, Name, NameMap, Object, ObjectKind, Policy, Rule,
     RuleHandle, Statement, Table, Verdict,
 };
 use crate::netlink::Attributes;
 
-pub(crate) fn name(attributes: Attributes<'_>, kind: u16) -> Option<Name> {
-    attributes
-        .c_str(kind)
-        .map(|bytes| String::from_utf8_lossy(bytes).into())
-}
+pub(crate) use super::common::name;
 
 fn comment(attributes: Attributes<'_>, kind: u16) -> Option<Name> {
     Entries(attributes.get(kind)?).text(0).map(Into::into)

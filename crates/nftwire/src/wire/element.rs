@@ -3,8 +3,10 @@
 use std::num::NonZeroU64;
 
 use super::attr::{ENTRY, data, element as a, elements};
+use super::common::{self, Encoded, put_name};
+use super::simple;
 use super::userdata::{self, Entries};
-use super::{Encoded, decode, put_name, put_verdict, simple};
+use super::verdict::{put_verdict, verdict};
 use crate::model::{Content, Datum, Definition, Element, Elements, Extra, SetFlags};
 use crate::netlink::{Attributes, Writer};
 use crate::value::{DataType, Value, layout, swap_host_order};
@@ -199,7 +201,7 @@ impl<'a> Codec<'a> {
                 a::KEY_END => end = self.key(payload),
                 a::FLAGS => flags = number(payload) as u32,
                 a::DATA => element.datum = self.datum(Attributes(payload))?,
-                a::OBJECT => element.datum = Datum::Object(decode::name(entry, kind)?),
+                a::OBJECT => element.datum = Datum::Object(common::name(entry, kind)?),
                 a::TIMEOUT
                     if u128::from(number(payload))
                         != self.set.timeout.unwrap_or_default().as_millis() =>
@@ -226,7 +228,7 @@ impl<'a> Codec<'a> {
 
     fn datum(&self, nest: Attributes<'_>) -> Option<Datum> {
         let Some(bytes) = nest.get(data::VALUE) else {
-            return super::verdict(nest.nested(data::VERDICT)?).map(Datum::Verdict);
+            return verdict(nest.nested(data::VERDICT)?).map(Datum::Verdict);
         };
         let mut value = Value::new(bytes);
         self.swap_value(value.bytes_mut());

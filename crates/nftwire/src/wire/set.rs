@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::attr::{self, ENTRY, description, set as a};
+use super::common::{self, Encoded};
+use super::simple;
 use super::userdata::{self, Entries};
-use super::{Encoded, decode, simple};
 use crate::model::{AnySet, Content, Definition, ObjectKind, SetFlags, Shape};
 use crate::netlink::{Attributes, Writer};
 use crate::value::{DataType, Style};
@@ -285,7 +286,7 @@ pub(super) fn decode(set: Attributes<'_>) -> Option<AnySet> {
         auto_merge: user.u32(AUTO_MERGE).is_some_and(|merge| merge != 0),
         statements: simple::stateful(set, a::EXPRESSION, a::EXPRESSIONS),
         comment: user.text(COMMENT).map(Into::into),
-        ..Definition::with_shape(decode::name(set, a::NAME)?, key)
+        ..Definition::with_shape(common::name(set, a::NAME)?, key)
     };
     // The kernel that began to name the backend also began to count, and leaves out a zero.
     let kernel_len = set.u32(a::COUNT).or(set.get(a::BACKEND).map(|_| 0));

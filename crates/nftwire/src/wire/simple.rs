@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::attr::{ENTRY, connlimit, counter, expression, exthdr, last, limit, log, quota};
-use super::{Encoded, decode};
+use super::common::{self, Encoded};
 use crate::model::{Counter, Limit, Live, Log, LogLevel, Quota, RawExpression, Statement};
 use crate::netlink::{Attributes, Writer};
 
@@ -131,7 +131,7 @@ pub(super) fn lift(name: &[u8], data: Attributes<'_>) -> Option<Statement> {
         )),
         b"notrack" => Statement::Notrack,
         b"log" => Statement::Log(Box::new(Log {
-            prefix: decode::name(data, log::PREFIX),
+            prefix: common::name(data, log::PREFIX),
             level: *data
                 .u32(log::LEVEL)
                 .map_or(Some(&LogLevel::Warn), |level| {

@@ -1,6 +1,6 @@
 //! What `nft` keeps in the bytes that the kernel stores unread: comments, and a set's `typeof`.
 
-use super::Encoded;
+use super::common::Encoded;
 use crate::expr::{Base, Expression, Fib, Field, Hash, Source};
 use crate::netlink::Writer;
 

@@ -1,12 +1,11 @@
 //! Address translation and rejection.
 
-use super::Lifter;
-use super::registers::word;
+use super::state::Lifter;
 use crate::model::{Content, Nat, NatKind, Reject, Span};
 use crate::netlink::Attributes;
 use crate::value::{DataType, IpVersion, NatFlags};
 use crate::wire::attr::{masq, nat, redir, tproxy};
-use crate::wire::lower::words;
+use crate::wire::register::{word, words};
 
 impl Lifter<'_> {
     fn span(&mut self, [first, last]: [Option<u32>; 2], wanted: DataType) -> Option<Option<Span>> {

@@ -2,19 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Lifter;
+use super::state::{Lifter, bytes};
 use crate::expr::{Base, Expression, Fib, Field, Hash, Source};
 use crate::model::Statement;
 use crate::netlink::Attributes;
 use crate::value::{DataType, IpVersion, Value, number};
 use crate::wire::attr::{
-    bitwise, byteorder, ct, data, exthdr, fib, hash, meta, numgen, osf, payload, rt, socket, xfrm,
+    bitwise, byteorder, ct, exthdr, fib, hash, meta, numgen, osf, payload, rt, socket, xfrm,
 };
-use crate::wire::lower::Held;
-
-pub(super) fn bytes(attributes: Attributes<'_>, kind: u16) -> Option<&[u8]> {
-    attributes.nested(kind)?.get(data::VALUE)
-}
+use crate::wire::register::Held;
 
 /// The field of an option or an extension header that an `exthdr` expression names.
 fn option(a: Attributes<'_>) -> Option<Field> {
@@ -28,14 +24,6 @@ fn option(a: Attributes<'_>) -> Option<Field> {
 }
 
 impl Lifter<'_> {
-    pub(super) fn put(&mut self, register: u32, expression: Expression) -> Option<()> {
-        let held = Held::new(expression.data_type(self.surroundings.table)?);
-        let len = expression
-            .map(self.surroundings.table)
-            .map_or(held.len, |map| map.value_len());
-        self.registers.put(register, expression, held, len)
-    }
-
     /// The expressions that name a field, to load it or to store it.
     pub(super) fn field(&mut self, name: &[u8], a: Attributes<'_>) -> Option<()> {
         let (source, load, store) = match name {

@@ -2,7 +2,7 @@
 
 use crate::expr::Expression;
 use crate::value::{DataType, Value, number, swap_host_order};
-use crate::wire::lower::{Held, words};
+use crate::wire::register::{Held, word, words};
 
 #[derive(Clone, Debug)]
 pub(super) struct Slot {
@@ -47,15 +47,6 @@ impl Slot {
 /// Each slot starts at the word of its index.
 #[derive(Default)]
 pub(super) struct Registers(Vec<(u32, Slot)>);
-
-/// The word that the kernel's number for a register stands for.
-pub(super) fn word(register: u32) -> Option<u32> {
-    match register {
-        1..=4 => Some((register - 1) * 4),
-        8..=23 => Some(register - 8),
-        _ => None,
-    }
-}
 
 impl Registers {
     /// Fails if that loses a value that nothing has read, whose load may have ended the rule.

@@ -1,10 +1,11 @@
 //! Address translation and rejection.
 
-use super::{Lowering, register, words};
+use super::state::Lowering;
 use crate::model::{Content, Family, Nat, NatKind, Reject, Span};
 use crate::value::{DataType, IpVersion};
-use crate::wire::Encoded;
 use crate::wire::attr::{masq, nat, redir, tproxy};
+use crate::wire::common::Encoded;
+use crate::wire::register::{register, words};
 
 impl Lowering<'_> {
     /// Loads a span from `word` on, and returns the words of its two ends.

@@ -1,78 +1,16 @@
-//! Bringing values into registers, and storing them from there.
+//! Bringing values into registers.
 
-use std::borrow::Cow;
-
-use super::{Lowering, WORDS, put_value, register, undeclared, words};
-use crate::expr::{Base, Expression, Field, Header, Source};
-use crate::model::{AnySet, Shape};
+use super::state::{Lowering, put_value};
+use crate::expr::{Base, Expression, Field, Source};
+use crate::model::{Definition, SetRef};
 use crate::netlink::Writer;
-use crate::value::{DataType, Value, number, swap_host_order};
-use crate::wire::Encoded;
+use crate::value::{DataType, Value};
 use crate::wire::attr::{
     bitwise, byteorder, ct, exthdr, fib, hash, immediate, lookup, meta, numgen, osf, payload, rt,
     socket, xfrm,
 };
-
-/// How a register holds a value.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::wire) struct Held {
-    /// The type, with the byte order that the register has now.
-    pub data_type: DataType,
-    /// A field that does not fill its bytes lies in `len` bytes, `shift` bits from their end.
-    pub len: usize,
-    pub shift: u32,
-}
-
-impl Held {
-    pub fn new(data_type: DataType) -> Self {
-        Self {
-            data_type,
-            len: data_type.size(),
-            shift: 0,
-        }
-    }
-
-    pub fn is_packed(self) -> bool {
-        self.shift != 0 || self.len != self.data_type.size()
-    }
-
-    /// A constant as it must be to meet the register's value.
-    pub fn constant(self, value: &Value) -> Encoded<Value> {
-        if !self.data_type.holds(value) {
-            return Err(format!(
-                "{value:?} is no {} of {} bits: it is too large, too long or of the wrong IP version",
-                self.data_type.name(),
-                self.data_type.bits
-            ));
-        }
-        let mut bytes = if self.is_packed() {
-            Value::from_number(number(value) << self.shift, self.len)
-        } else {
-            value.clone()
-        };
-        swap_host_order(bytes.bytes_mut(), &[self.data_type]);
-        Ok(bytes)
-    }
-
-    /// An anonymous set with its keys where the register has the field, as `nft` expects it.
-    pub fn spread(self, set: &AnySet) -> Encoded<Cow<'_, AnySet>> {
-        if self.data_type.bits.is_multiple_of(8) {
-            return Ok(Cow::Borrowed(set));
-        }
-        let mut spread = set
-            .with_keys(|key| self.constant(key).ok())
-            .ok_or("a key is too large for its field")?;
-        let types = vec![DataType {
-            bits: self.len as u16 * 8,
-            ..self.data_type
-        }];
-        spread.definition_mut().key = Shape {
-            types,
-            examples: Vec::new(),
-        };
-        Ok(Cow::Owned(spread))
-    }
-}
+use crate::wire::common::{ANONYMOUS_SET, Encoded, put_name};
+use crate::wire::register::{Held, WORDS, register, words};
 
 impl Lowering<'_> {
     /// Computes a single value into `word`.
@@ -244,6 +182,56 @@ impl Lowering<'_> {
         })
     }
 
+    pub(super) fn lookup(
+        &mut self,
+        key: &Expression,
+        set: &SetRef,
+        word: u32,
+        more: impl FnOnce(&mut Writer) -> &mut Writer,
+    ) -> Encoded {
+        let target = self.key(key, set, word)?;
+        self.emit("lookup", |out| {
+            target.put(
+                more(out.u32(lookup::SREG, register(word))),
+                lookup::SET,
+                lookup::SET_ID,
+            )
+        })
+    }
+
+    /// Loads a key as `set` needs it, and writes the set if it is anonymous.
+    pub(super) fn key<'s>(
+        &mut self,
+        key: &Expression,
+        set: &'s SetRef,
+        word: u32,
+    ) -> Encoded<Target<'s>> {
+        let definition = set.definition(self.sets);
+        let ranged = definition.is_some_and(Definition::has_intervals);
+        match set {
+            SetRef::Anonymous(anonymous)
+                if !anonymous.is_dynamic() && !matches!(key, Expression::Concat(_)) =>
+            {
+                let held = self.load(key, word)?;
+                let held = self.reorder(held, word, held.data_type.host && !ranged);
+                let id = self
+                    .batch
+                    .anonymous_set(self.table, held.spread(anonymous)?.as_ref())?;
+                Ok(Target(ANONYMOUS_SET, Some(id)))
+            }
+            _ => {
+                self.load_parts(key, word, definition.map(Definition::key_types), ranged)?;
+                match set {
+                    SetRef::Named(name) => Ok(Target(name, None)),
+                    SetRef::Anonymous(set) => Ok(Target(
+                        ANONYMOUS_SET,
+                        Some(self.batch.anonymous_set(self.table, set)?),
+                    )),
+                }
+            }
+        }
+    }
+
     pub(super) fn reorder(&mut self, held: Held, word: u32, host: bool) -> Held {
         if held.data_type.host == host || !matches!(held.len, 2 | 4 | 8) {
             return held;
@@ -303,7 +291,7 @@ impl Lowering<'_> {
         });
     }
 
-    fn payload(
+    pub(super) fn payload(
         &mut self,
         base: Base,
         offset: u32,
@@ -319,7 +307,7 @@ impl Lowering<'_> {
     }
 
     /// Loads a field into a register, or stores it from there.
-    fn access(&mut self, field: Field, at: u32, store: bool) -> Encoded {
+    pub(super) fn access(&mut self, field: Field, at: u32, store: bool) -> Encoded {
         let side = |load, stored| if store { stored } else { load };
         match field.source() {
             Source::Meta(key) => self.emit("meta", |out| {
@@ -373,68 +361,20 @@ impl Lowering<'_> {
         }
         Ok(())
     }
+}
 
-    pub(super) fn assign(&mut self, target: &Expression, value: &Expression) -> Encoded {
-        let (field, place) = match *target {
-            Expression::Field(field) => (field, field.place()),
-            Expression::Payload { base, offset, len } => {
-                self.load_as(value, 0, DataType::big(u16::from(len) * 8))?;
-                let header = self.context.header(base);
-                self.store(base, header, offset, len.into());
-                return Ok(());
-            }
-            _ => return Err(format!("`{target}` cannot be set")),
-        };
-        let Some(place) = place else {
-            self.load_as(value, 0, field.data_type())?;
-            return self.access(field, register(0), true);
-        };
-        // Checksums are mended by pairs of bytes, so a smaller field is written with its neighbours.
-        let (base, start, end) = (
-            place.header.base(),
-            place.offset & !1,
-            (place.offset + place.len).next_multiple_of(2),
-        );
-        if place.bits == (end - start) * 8 {
-            self.load_as(value, 0, field.data_type())?;
-        } else {
-            let Expression::Constant(value) = value else {
-                return Err(format!("`{target}` can be set only to a constant"));
-            };
-            let after = (end - place.offset - place.len) * 8;
-            let held = Held {
-                data_type: field.data_type(),
-                len: (end - start) as usize,
-                shift: place.shift + after,
-            };
-            self.payload(base, start, end - start, |out| {
-                out.u32(payload::DREG, register(0))
-            });
-            self.apply_mask(
-                0,
-                &Value::from_number(!(place.mask() << after), held.len),
-                &held.constant(value)?,
-            );
-        }
-        self.store(base, Some(place.header), start, end - start);
-        Ok(())
-    }
+pub(super) fn undeclared(map: &SetRef) -> String {
+    format!("the table has no map {map}")
+}
 
-    fn store(&mut self, base: Base, header: Option<Header>, offset: u32, len: u32) {
-        // The kind of checksum in this header, its offset, and whether the transport's covers the bytes.
-        let (kind, at, transport) = match header {
-            Some(Header::Ip) => (1, 10, offset.saturating_add(len) > 12),
-            Some(Header::Ip6) => (0, 0, offset.saturating_add(len) > 8),
-            Some(Header::Tcp) => (1, 16, false),
-            Some(Header::Icmp | Header::Icmpv6 | Header::Igmp) => (1, 2, false),
-            Some(Header::Sctp) => (2, 8, false),
-            _ => (0, 0, matches!(base, Base::Transport | Base::Inner)),
-        };
-        self.payload(base, offset, len, |out| {
-            out.u32(payload::SREG, register(0))
-                .u32(payload::CHECKSUM_TYPE, kind)
-                .u32(payload::CHECKSUM_OFFSET, at);
-            out.u32(payload::CHECKSUM_FLAGS, transport.into())
-        });
+/// A set's name, and its id in the batch if it is anonymous.
+pub(super) struct Target<'a>(&'a str, Option<u32>);
+
+impl Target<'_> {
+    pub fn put(&self, out: &mut Writer, name: u16, id: u16) -> Encoded {
+        self.1
+            .into_iter()
+            .for_each(|number| _ = out.u32(id, number));
+        put_name(out, name, self.0)
     }
 }
