@@ -47,8 +47,16 @@
 //! | Delete tracked connections | [`conntrack`] |
 //! | Test without a kernel | [`memory`], [`eval`] |
 //!
+//! # Errors and panics
+//!
 //! Building never fails. What makes no sense, such as an IPv6 address in an IPv4 set, is an
 //! [`Error`] at commit that names the operation and the cause.
+//!
+//! Only one thing panics: indexing a [`Table`] with the id of something that it lacks, for which
+//! [`Table::get`] returns `None`. No value that you build, no bytes from the kernel and no failed
+//! system call make this crate panic, and it never prints or exits.
+
+#![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod addresses;
 mod connection;

@@ -100,12 +100,22 @@ impl fmt::Debug for Connection {
 
 impl Connection {
     /// Connects in the calling thread's network namespace.
+    ///
+    /// # Errors
+    ///
+    /// If the system refuses a netlink socket. A lack of `CAP_NET_ADMIN` shows only at the first
+    /// request.
     pub fn open() -> Result<Self> {
         Ok(Self(Box::new(kernel::Kernel::open(Namespace::current())?)))
     }
 
     /// Connects in another network namespace, such as an open `/run/netns/NAME`. The calling
     /// thread enters it for a moment, which needs `CAP_SYS_ADMIN`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::PermissionDenied`] without that capability, [`ErrorKind::Invalid`] if the
+    /// descriptor is no network namespace, and as for [`open`](Self::open).
     pub fn open_in(namespace: impl AsFd) -> Result<Self> {
         let namespace = Namespace::from_fd(namespace.as_fd())
             .map_err(|error| Error::os("keep the namespace open", error))?;
@@ -113,16 +123,30 @@ impl Connection {
     }
 
     /// Another connection to the same namespace, such as for another thread.
+    ///
+    /// # Errors
+    ///
+    /// As for [`open_in`](Self::open_in).
     pub fn sibling(&self) -> Result<Self> {
         self.0.sibling().map(Self)
     }
 
     /// The connection-tracking table of the same namespace. That of an in-memory ruleset is empty.
+    ///
+    /// # Errors
+    ///
+    /// None at present: a socket is opened only when the table is used, and that call reports a
+    /// failure.
     pub fn conntrack(&self) -> Result<Conntrack> {
         Ok(self.0.conntrack())
     }
 
     /// The IP addresses of all interfaces in the same namespace, sorted. An in-memory ruleset has none.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Conflict`] if the addresses change during each of 16 attempts, and as for
+    /// [`open_in`](Self::open_in).
     pub fn local_addresses(&self) -> Result<Vec<IpAddr>> {
         let Some(namespace) = self.0.namespace() else {
             return Ok(Vec::new());
@@ -136,14 +160,24 @@ impl Connection {
     }
 
     /// The ruleset's present generation.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::PermissionDenied`] without `CAP_NET_ADMIN`, [`ErrorKind::Unsupported`] if the
+    /// kernel has no nftables, and [`ErrorKind::Io`] if the socket fails.
     pub fn generation(&mut self) -> Result<Generation> {
         self.0.generation()
     }
 
     /// Makes all changes of a transaction at once, or none.
     ///
-    /// An error names the first operation that failed. One of more than 200 KiB or so needs
-    /// `CAP_NET_ADMIN` in the first user namespace, or a higher `net.core.wmem_max`.
+    /// # Errors
+    ///
+    /// If an operation makes no sense or the kernel refuses it, the error names the first such
+    /// operation and nothing has changed. [`ErrorKind::TooLarge`] if the transaction does not fit
+    /// the socket: one of more than 200 KiB or so needs `CAP_NET_ADMIN` in the first user
+    /// namespace, or a higher `net.core.wmem_max`. If the socket fails after the transaction is
+    /// sent, the error says that the outcome is unknown.
     pub fn commit(&mut self, transaction: &Transaction) -> Result<()> {
         if transaction.is_empty() {
             Ok(())
@@ -152,19 +186,31 @@ impl Connection {
         }
     }
 
-    /// Like [`commit`](Self::commit), but fails with [`ErrorKind::Conflict`] if anyone has
-    /// changed any table since `generation`.
+    /// Like [`commit`](Self::commit), but only if nobody has changed any table since `generation`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Conflict`] if somebody has, and as for [`commit`](Self::commit).
     pub fn commit_at(&mut self, transaction: &Transaction, generation: Generation) -> Result<()> {
         self.0.commit(transaction, Some(generation), true)
     }
 
     /// Has the kernel check a transaction, and changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// Those that [`commit`](Self::commit) would return.
     pub fn check(&mut self, transaction: &Transaction) -> Result<()> {
         self.0.commit(transaction, None, false)
     }
 
     /// Makes the kernel's table equal to `desired`, as [`Transaction::reconcile`] describes. If
     /// others commit meanwhile, it starts again a bounded number of times.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Conflict`] if others commit during every attempt, and as for
+    /// [`table`](Self::table) and [`commit`](Self::commit).
     pub fn reconcile(&mut self, desired: &Table) -> Result<Summary> {
         self.converge(desired, |transaction, current| {
             transaction.reconcile(current, desired)
@@ -172,6 +218,11 @@ impl Connection {
     }
 
     /// Like [`reconcile`](Self::reconcile), for one owner's part of a shared table.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Exists`] if another owner has a key with a different value, and as for
+    /// [`reconcile`](Self::reconcile).
     pub fn reconcile_scope(&mut self, desired: &Table, scope: Scope<'_>) -> Result<Summary> {
         self.converge(desired, |transaction, current| {
             transaction.reconcile_scope(current, desired, scope)
@@ -200,8 +251,12 @@ impl Connection {
 
     /// A table with all that it holds, as it was at one moment.
     ///
-    /// A commit to any table spoils the read, which then starts again. If that goes on for eight
-    /// attempts and a second, it fails with [`ErrorKind::Conflict`].
+    /// A commit to any table spoils the read, which then starts again.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Conflict`] if commits spoil at least eight attempts and a whole second, and as
+    /// for [`generation`](Self::generation). A missing table is `Ok(None)`.
     pub fn table(&mut self, family: Family, name: impl AsRef<str>) -> Result<Option<Table>> {
         let id = TableId::new(family, name.as_ref());
         self.consistently(format_args!("read table {id}"), |this| {
@@ -209,7 +264,11 @@ impl Connection {
         })
     }
 
-    /// All tables, whoever wrote them, as they were at one moment. See [`table`](Self::table).
+    /// All tables, whoever wrote them, as they were at one moment.
+    ///
+    /// # Errors
+    ///
+    /// As for [`table`](Self::table).
     pub fn ruleset(&mut self) -> Result<Vec<Table>> {
         self.consistently("read the ruleset", |this| {
             this.tables()?
@@ -220,6 +279,10 @@ impl Connection {
     }
 
     /// The names of all tables.
+    ///
+    /// # Errors
+    ///
+    /// As for [`generation`](Self::generation).
     pub fn tables(&mut self) -> Result<Vec<TableId>> {
         self.0.tables()
     }
@@ -229,12 +292,21 @@ impl Connection {
     /// This and the `load_*` methods are for callers that check consistency themselves, with
     /// [`generation`](Self::generation) or a [`Monitor`]. Commits to other tables do not disturb
     /// them; one to this table may leave a mix of before and after.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Conflict`] if this table keeps changing while it is read, and as for
+    /// [`generation`](Self::generation).
     pub fn outline(&mut self, family: Family, name: impl AsRef<str>) -> Result<Option<Table>> {
         self.0.outline(&TableId::new(family, name.as_ref()))
     }
 
     /// A table with nothing but its named sets, and those without elements. Unlike an
     /// [`outline`](Self::outline), it costs nothing for chains and rules.
+    ///
+    /// # Errors
+    ///
+    /// As for [`generation`](Self::generation).
     pub fn sets(&mut self, family: Family, name: impl AsRef<str>) -> Result<Option<Table>> {
         let found = self.0.sets(&TableId::new(family, name.as_ref()))?;
         Ok(found.map(|found| {
@@ -248,6 +320,11 @@ impl Connection {
     ///
     /// The kernel takes time in proportion to the square of their number, which shows from about
     /// 100,000 on. [`load_runs`](Self::load_runs) is linear.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NotFound`] if `table` or the kernel lacks the set, [`ErrorKind::Conflict`] if
+    /// the kernel keeps resizing it, and as for [`generation`](Self::generation).
     pub fn load_elements(&mut self, table: &mut Table, set: impl AsRef<str>) -> Result<()> {
         let (id, set) = find(table, set.as_ref())?;
         set.set_read_elements(self.0.elements(id, set)?);
@@ -258,6 +335,11 @@ impl Connection {
     ///
     /// Each run is read up to its first key that the kernel lacks, so it may be endless. Single
     /// keys are runs of one. Sets with intervals cannot be read this way.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NotFound`] if `table` or the kernel lacks the set, [`ErrorKind::Invalid`] if it
+    /// has intervals or other key types, and as for [`generation`](Self::generation).
     pub fn load_runs<I: KeyedId>(
         &mut self,
         table: &mut Table,
@@ -283,12 +365,21 @@ impl Connection {
     }
 
     /// Starts to listen for changes to the ruleset, this connection's included.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::PermissionDenied`] without `CAP_NET_ADMIN`, and as for
+    /// [`open_in`](Self::open_in).
     pub fn monitor(&self) -> Result<Monitor> {
         self.0.monitor(false)
     }
 
     /// Starts to listen for the traces of packets on which a rule has set
     /// [`meta::NFTRACE`](crate::meta::NFTRACE).
+    ///
+    /// # Errors
+    ///
+    /// As for [`monitor`](Self::monitor).
     pub fn traces(&self) -> Result<Monitor> {
         self.0.monitor(true)
     }

@@ -44,23 +44,40 @@ impl Monitor {
     }
 
     /// The next event, if one is waiting.
+    ///
+    /// # Errors
+    ///
+    /// If the socket fails. Lost events are no error, but an [`Event::Overflow`].
     pub fn try_next(&mut self) -> Result<Option<Event>> {
         self.0.try_next()
     }
 
     /// Stops listening, which spares a large commit the cost of its events. Events that are
     /// waiting stay; those until [`resume`](Self::resume) are missed without notice.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses to change what the socket listens to.
     pub fn pause(&mut self) -> Result<()> {
         self.0.listen(false)
     }
 
     /// Listens again.
+    ///
+    /// # Errors
+    ///
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied) if the process has given up
+    /// `CAP_NET_ADMIN` meanwhile.
     pub fn resume(&mut self) -> Result<()> {
         self.0.listen(true)
     }
 
     /// From now on, leaves out the commits of this connection, in place of any named before. Their
     /// events then neither wake the listener nor fill its buffer.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses the socket filter that drops those events.
     pub fn ignore(&mut self, connection: &Connection) -> Result<()> {
         self.0.ignore(connection.port_id())
     }

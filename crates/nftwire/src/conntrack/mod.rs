@@ -96,6 +96,12 @@ impl Conntrack {
     /// during the listing may be left out, and the kernel may repeat one.
     ///
     /// Each call makes the kernel scan its whole table, so ask once and sort out the answers.
+    ///
+    /// # Errors
+    ///
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied) without `CAP_NET_ADMIN`, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the kernel has no netlink interface to
+    /// conntrack. An error can also come later, as an item of the stream.
     pub fn flows(&self, filter: &Filter) -> Result<Flows> {
         let mut flows = Flows {
             filter: filter.clone(),
@@ -119,6 +125,11 @@ impl Conntrack {
     ///
     /// Entries with the same addresses in other zones stay. So does a newer entry with the same
     /// addresses, unless the kernel happens to give it the id of the old one.
+    ///
+    /// # Errors
+    ///
+    /// As for [`flows`](Self::flows). Some of the connections may be deleted by then. One that is
+    /// gone already is no error.
     pub fn delete(&self, flows: &[Flow]) -> Result<usize> {
         let Some(sockets) = self.0.as_ref().filter(|_| !flows.is_empty()) else {
             return Ok(0);
@@ -136,6 +147,10 @@ impl Conntrack {
     }
 
     /// Deletes the connections that match, in constant memory, and returns how many they were.
+    ///
+    /// # Errors
+    ///
+    /// As for [`delete`](Self::delete).
     pub fn delete_matching(&self, filter: &Filter) -> Result<usize> {
         let (mut flows, mut deleted) = (self.flows(filter)?, 0);
         loop {

@@ -70,6 +70,11 @@ impl Host {
     }
 
     /// Every outcome that the packet can have, the likeliest first. Their odds add up to 1.
+    ///
+    /// # Errors
+    ///
+    /// [`Unknown`] if the outcome depends on something that is not modelled or that the host was
+    /// not told, such as an opaque rule or a route.
     pub fn run<'a>(
         &self,
         tables: impl IntoIterator<Item = &'a Table>,

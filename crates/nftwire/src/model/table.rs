@@ -19,11 +19,15 @@ impl TableFlags {
 
 /// Chains, sets and named objects that belong together, as a plain value.
 ///
-/// Index it with the ids that its `add_*` methods return. As with a `HashMap`, indexing panics for
-/// a missing object, and [`get`](Self::get) does not. It prints in `nft` syntax, with objects in
+/// Index it with the ids that its `add_*` methods return. It prints in `nft` syntax, with objects in
 /// the order in which they were added and elements sorted. Equality ignores that order.
 /// `{:#}` leaves unsorted the few kinds of set that `nft` does, so that a table which was read back
 /// lists exactly as before once it is loaded again.
+///
+/// # Panics
+///
+/// As with a `HashMap`, indexing panics if the table lacks the object, or if a set or a map has
+/// other types than its id. Use [`get`](Self::get) on a table that was read from the kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Table {
@@ -267,6 +271,12 @@ fn missing(name: &str) -> ! {
 impl<I: Id> Index<&I> for Table {
     type Output = I::Object;
 
+    /// The chain, set, map or counter with this id.
+    ///
+    /// # Panics
+    ///
+    /// If the table has no such object, or a set or a map of other types. [`Table::get`] returns
+    /// `None` instead.
     #[inline]
     #[track_caller]
     fn index(&self, id: &I) -> &I::Object {
@@ -278,6 +288,12 @@ impl<I: Id> Index<&I> for Table {
 }
 
 impl<I: Id> IndexMut<&I> for Table {
+    /// The chain, set, map or counter with this id, for changes.
+    ///
+    /// # Panics
+    ///
+    /// If the table has no such object, or a set or a map of other types. [`Table::get_mut`]
+    /// returns `None` instead.
     #[inline]
     #[track_caller]
     fn index_mut(&mut self, id: &I) -> &mut I::Object {

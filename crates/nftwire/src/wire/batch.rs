@@ -32,6 +32,11 @@ pub(crate) struct Batch {
 
 impl Transaction {
     /// The netlink messages that a commit sends.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for the first operation that makes no sense, such as
+    /// an IPv6 address in an IPv4 set.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut batch = Batch::default();
         batch.encode(self, 0, None, true)?;
