@@ -133,6 +133,7 @@ impl Run {
             switch_over: SwitchOver::new(alone),
         });
         process::claim_resources(config.oom_score_adj);
+        process::abort_on_panic();
         let runtime = process::runtime()?;
         let server = self.server(&config, shared.clone());
         let watcher = runtime.block_on(Watcher::start(server, &cluster))?;

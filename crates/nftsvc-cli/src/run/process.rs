@@ -48,7 +48,11 @@ pub fn claim_resources(oom_score_adj: i32) {
     if let Err(error) = fs::write("/proc/self/oom_score_adj", oom_score_adj.to_string()) {
         tracing::debug!("cannot set oom_score_adj: {error}");
     }
-    // With one of its threads gone, the daemon would look well and do half of its work.
+}
+
+/// Makes a panic in any thread or task end the process. Without one of them the daemon would pass
+/// its health checks and do only a part of its work.
+pub fn abort_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -118,4 +122,36 @@ fn restart() -> Result<()> {
         .args(env::args_os().skip(1))
         .exec();
     Err(error).context("cannot restart")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    /// Runs itself again as the process that is to end.
+    #[test]
+    fn a_panic_in_a_thread_or_task_ends_the_process() {
+        const PLACE: &str = "NFTSVC_TEST_PANIC_IN";
+        if let Ok(place) = env::var(PLACE) {
+            abort_on_panic();
+            let runtime = runtime().unwrap();
+            return match place.as_str() {
+                "thread" => drop(thread::spawn(|| panic!("planted")).join()),
+                _ => drop(runtime.block_on(runtime.spawn(async { panic!("planted") }))),
+            };
+        }
+        for place in ["thread", "task"] {
+            let child = Command::new("prlimit")
+                .arg("--core=0")
+                .arg(env::current_exe().unwrap())
+                .args(["a_panic_in_a_thread_or_task", "--nocapture"])
+                .env(PLACE, place)
+                .output()
+                .unwrap();
+            assert_eq!(child.status.signal(), Some(libc::SIGABRT), "{place}");
+            assert!(String::from_utf8_lossy(&child.stderr).contains("planted"));
+        }
+    }
 }
