@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
 /// Lets a few commits through at once, and then spaces them out so that a burst coalesces.
 pub struct Pace {
     min_sync_period: Duration,
@@ -40,9 +42,10 @@ impl Pace {
     }
 }
 
-/// Pauses that double while trouble lasts.
+/// When to try again, after pauses that double while trouble lasts.
 pub struct Backoff {
-    longest: Duration,
+    schedule: ExponentialBuilder,
+    pauses: ExponentialBackoff,
     pause: Duration,
     ready: Instant,
 }
@@ -51,8 +54,13 @@ impl Backoff {
     const SHORTEST: Duration = Duration::from_millis(50);
 
     pub fn new(longest: Duration, now: Instant) -> Self {
+        let schedule = ExponentialBuilder::new()
+            .with_min_delay(Self::SHORTEST)
+            .with_max_delay(longest.max(Self::SHORTEST))
+            .without_max_times();
         Self {
-            longest: longest.max(Self::SHORTEST),
+            schedule,
+            pauses: schedule.build(),
             pause: Duration::ZERO,
             ready: now,
         }
@@ -65,9 +73,9 @@ impl Backoff {
     /// Trouble that stayed away for longer than the last pause, and a second, starts over.
     pub fn troubled(&mut self, now: Instant) {
         if now.saturating_duration_since(self.ready) > self.pause.max(Duration::from_secs(1)) {
-            self.pause = Duration::ZERO;
+            self.pauses = self.schedule.build();
         }
-        self.pause = (self.pause * 2).clamp(Self::SHORTEST, self.longest);
+        self.pause = self.pauses.next().unwrap_or(self.pause);
         self.ready = now + self.pause;
     }
 }

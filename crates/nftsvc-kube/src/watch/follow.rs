@@ -1,26 +1,49 @@
 //! Lists one kind, watches it from there, and starts over when it must.
 
+use std::collections::HashSet;
+use std::mem::replace;
+use std::panic::AssertUnwindSafe;
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures_util::FutureExt;
 use kube::core::params::{ListParams, VersionMatch, WatchParams};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tower::BoxError;
+use tracing::{debug, error, info, warn};
 
 use super::client::{Client, describe};
 use super::stream::{Item, Sink, Status, Stream, WatchEvent};
-use super::{Event, Ids};
-use crate::{Cluster, Kind};
+use crate::cluster::Cluster;
+use crate::object::{Kind, Object};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A watch that lasted this long was a good one, however it ended.
+/// Jitter makes each pause up to twice as long, so that nodes do not all return at once after an outage.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(LONGEST_PAUSE.as_secs() / 2))
+    .with_jitter()
+    .without_max_times();
+/// A watch that lasted this long starts the pauses over, even if it ended in an error.
 const STEADY: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Longer than any watch that we ask for.
 const BODY_TIMEOUT: Duration = Duration::from_secs(320);
 /// The version that lets the server answer from its cache, as it does kube-proxy's first lists.
 const ANY_VERSION: &str = "0";
+
+type Ids = HashSet<Box<str>, foldhash::fast::RandomState>;
+
+/// What a [`Follower`] tells the watcher.
+pub(super) enum Event {
+    Put(Object),
+    Delete(Kind, Box<str>),
+    /// A list is complete, and had these objects.
+    Listed(Kind, Ids),
+    /// The server does not offer the kind, and we can do without.
+    Unavailable(Kind),
+}
 
 pub(super) struct Follower {
     kind: Kind,
@@ -61,57 +84,61 @@ impl Follower {
         }
     }
 
+    /// Never returns, whatever fails or panics.
     pub async fn run(mut self) {
-        let (kind, mut pause, mut unavailable) = (self.kind, SHORTEST_PAUSE, false);
-        let mut expired = false;
+        let (kind, mut pauses) = (self.kind, PAUSES.build());
+        let (mut unavailable, mut expired) = (false, false);
         loop {
             let start = Instant::now();
-            let result = self.follow().await;
+            let result = AssertUnwindSafe(self.follow()).catch_unwind().await;
             let steady = !self.must_list && start.elapsed() > STEADY;
             if steady {
-                (pause, expired) = (SHORTEST_PAUSE, false);
+                (pauses, expired) = (PAUSES.build(), false);
             }
-            // Watches end by plan, and no change should wait for that.
-            let planned = steady && result.is_ok();
-            let mut wait = if planned { Duration::ZERO } else { pause };
-            if let Err(error) = result {
-                let status = error.downcast_ref::<Status>();
-                match status.map(|status| status.code) {
-                    // A server that does not know the kind refuses before it looks for it.
-                    Some(403 | 404) if kind == Kind::ServiceCidr => {
-                        if !std::mem::replace(&mut unavailable, true) {
-                            tracing::warn!(
-                                "going on without ServiceCIDRs until there are any: {error}"
-                            );
+            let mut wait = pauses.next().unwrap_or(LONGEST_PAUSE);
+            match result {
+                // The server ends every watch after the time that we asked for.
+                Ok(Ok(())) if steady => wait = Duration::ZERO,
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => {
+                    let status = error.downcast_ref::<Status>();
+                    match status.map(|status| status.code) {
+                        // Permissions are checked first, so an unknown kind can give 403 too.
+                        Some(403 | 404) if kind == Kind::ServiceCidr => {
+                            if !replace(&mut unavailable, true) {
+                                warn!("going on without ServiceCIDRs until there are any: {error}");
+                            }
+                            self.send(Event::Unavailable(kind)).await;
                         }
-                        self.send(Event::Unavailable(kind)).await;
-                    }
-                    // Our version is too old for the server, or newer than a restored one has.
-                    Some(410 | 504) => {
-                        tracing::info!("listing {kind} objects again: {error}");
-                        // It answers, so the pauses of the outage before this are over.
-                        if !std::mem::replace(&mut expired, true) {
-                            wait = SHORTEST_PAUSE;
+                        // Our resource version is too old (410), or newer than the server's (504).
+                        Some(410 | 504) => {
+                            info!("listing {kind} objects again: {error}");
+                            // This is the usual first answer after an outage, so do not wait long.
+                            if !replace(&mut expired, true) {
+                                wait = PAUSES.build().next().unwrap_or(wait);
+                            }
+                            if replace(&mut self.must_list, true) {
+                                self.version.clear();
+                            }
                         }
-                        if std::mem::replace(&mut self.must_list, true) {
-                            self.version.clear();
+                        _ => {
+                            let cause = describe(&*error);
+                            warn!("cannot follow {kind} objects, and will try again: {cause}");
+                            // A new watch would be sent the same malformed event. A list gets past it.
+                            self.must_list |= error.is::<serde_json::Error>();
                         }
                     }
-                    _ => {
-                        tracing::warn!(
-                            "cannot follow {kind} objects, and will try again: {}",
-                            describe(&*error)
-                        );
-                        // The same event would stop the next watch too.
-                        self.must_list |= error.is::<serde_json::Error>();
-                    }
+                    let asked = status.map_or(0, |status| status.details.retry_after_seconds);
+                    let asked = Duration::from_secs(asked).min(LONGEST_PAUSE);
+                    wait = wait.max(asked.mul_f32(1.0 + fastrand::f32()));
                 }
-                let asked = status.map_or(0, |status| status.details.retry_after_seconds);
-                wait = wait.max(Duration::from_secs(asked).min(LONGEST_PAUSE) * 2);
+                Err(_) => {
+                    error!("following {kind} objects ended in a panic: listing them again");
+                    // Our resource version may be past an event that was never delivered.
+                    self.must_list = true;
+                }
             }
-            // Every node sees an outage end at the same moment.
-            sleep(wait.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            sleep(wait).await;
             self.client.renew().await;
         }
     }
@@ -147,7 +174,7 @@ impl Follower {
             page = self.selectors.clone().limit(500).continue_token(&token);
         }
         let listed = std::mem::take(&mut self.listed);
-        tracing::debug!(objects = listed.len(), "listed {} objects", self.kind);
+        debug!(objects = listed.len(), "listed {} objects", self.kind);
         self.send(Event::Listed(self.kind, listed)).await;
         Ok(())
     }
@@ -181,10 +208,8 @@ impl Follower {
         match item {
             Item::Whole(object) => self.send(Event::Put(object)).await,
             Item::Damaged { id, cause, .. } => {
-                tracing::warn!(
-                    "{} {id:?} cannot be decoded, and stays as it was: {cause}",
-                    self.kind
-                );
+                let kind = self.kind;
+                warn!("{kind} {id:?} cannot be decoded, and stays as it was: {cause}");
             }
         }
     }

@@ -42,14 +42,15 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use crate::{Cluster, Kind, Object};
+use crate::cluster::Cluster;
+use crate::object::Kind;
 pub use client::{ApiServer, ConnectError, Request};
+use follow::{Event, Follower};
 
 const KINDS: [Kind; 4] = [
     Kind::Node,
@@ -60,22 +61,11 @@ const KINDS: [Kind; 4] = [
 /// A steady stream of events holds an update back for no longer than this.
 const LONGEST_GATHERING: Duration = Duration::from_millis(10);
 
-type Ids = HashSet<Box<str>, foldhash::fast::RandomState>;
-
-enum Event {
-    Put(Object),
-    Delete(Kind, Box<str>),
-    /// A list is complete, and had these objects.
-    Listed(Kind, Ids),
-    /// The server does not offer the kind, and we can do without.
-    Unavailable(Kind),
-}
-
 /// Lists and watches our Node, the ServiceCIDRs, the Services and the EndpointSlices.
 ///
-/// It outlasts outages, expired resource versions, new credentials, a cluster without ServiceCIDRs
-/// and objects that cannot be decoded, and tells of them through `tracing`. None of them takes
-/// anything out of the [`Cluster`]. Dropping it ends the watches.
+/// It outlasts outages, expired resource versions, new credentials, a cluster without ServiceCIDRs,
+/// objects that cannot be decoded and a panic in a watch, and logs them through `tracing`. None of
+/// them takes anything out of the [`Cluster`]. Dropping it ends the watches.
 #[derive(Debug)]
 pub struct Watcher {
     events: mpsc::Receiver<Event>,
@@ -105,7 +95,7 @@ impl Watcher {
         let (sender, events) = mpsc::channel(256);
         let mut followers = JoinSet::new();
         for kind in KINDS {
-            let follower = follow::Follower::new(kind, cluster, client.clone(), sender.clone());
+            let follower = Follower::new(kind, cluster, client.clone(), sender.clone());
             followers.spawn(follower.run());
         }
         Ok(Self {
@@ -125,8 +115,12 @@ impl Watcher {
         while self.update.is_none() || !self.unlisted.is_empty() {
             match self.events.recv().await {
                 Some(event) => self.apply(event, cluster),
-                // The runtime is shutting down.
-                None => std::future::pending().await,
+                None => {
+                    tracing::error!(
+                        "the cluster is no longer followed: the watches' runtime is gone"
+                    );
+                    std::future::pending().await
+                }
             }
         }
         let start = Instant::now();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{ApiServer, Watcher};
+use super::{ApiServer, Request, Watcher};
 use crate::{Cluster, Kind, ProxyConfig};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -63,6 +63,10 @@ struct Bench {
 
 impl Bench {
     async fn new() -> Self {
+        Self::observed(|_| {}).await
+    }
+
+    async fn observed(observer: impl Fn(&Request) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let folder = tempfile::tempdir().unwrap();
         let kubeconfig = format!(
@@ -92,7 +96,7 @@ impl Bench {
             }
         });
         let cluster = Cluster::new("here", ProxyConfig::default(), nftsvc::Config::new());
-        let server = ApiServer::kubeconfig(folder.path().join("kubeconfig"));
+        let server = ApiServer::kubeconfig(folder.path().join("kubeconfig")).on_request(observer);
         Self {
             calls,
             watcher: Watcher::start(server, &cluster).await.unwrap(),
@@ -331,6 +335,23 @@ fn a_rotated_token_is_used_at_once_and_a_lost_one_is_remembered() {
         fs::remove_file(token).unwrap();
         call.answer(401, "{}");
         bench.call("services").await.with("Bearer second");
+    });
+}
+
+#[test]
+fn a_kind_whose_watch_panics_is_listed_again() {
+    run(async {
+        let mut bench = Bench::observed(|request| assert_ne!(request.status(), Some(418))).await;
+        bench
+            .list_nothing(&["nodes", "servicecidrs", "endpointslices"])
+            .await;
+        for (name, expected) in [("a", "a:1"), ("b", "b:1")] {
+            let call = bench.call("services").await;
+            assert!(!call.head.contains("watch="), "{}", call.head);
+            call.answer(200, &list(&[service(name, 1)], ""));
+            bench.until(expected).await;
+            bench.call("services").await.with("watch=true").begin(418);
+        }
     });
 }
 
