@@ -1,7 +1,10 @@
 //! From a file's bytes to its JSON or YAML documents.
 
 use std::borrow::Cow;
+use std::io::Read;
 
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{Budget, Error as YamlError, NonFiniteFloatPolicy, Options};
@@ -37,57 +40,68 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, ReadErr
     ReadError::check_size(bytes.len(), limits::FILE_BYTES, "the file")?;
     let text = decode(bytes)?;
     if text.trim_start().starts_with("//") || text.trim_start().starts_with("/*") {
-        return Err(ReadError::new(
-            "invalid JSON: it begins with a comment, and JSON has none",
-        ));
+        let cause = "invalid JSON: it begins with a comment, and JSON has none";
+        return Err(ReadError::new(cause));
     }
-    if !looks_like_json(&text) {
-        return yaml(&text);
+    // Both parsers read JSON, but the YAML one is many times slower, and would take a file that has
+    // lost a quote to mean something else. Valid JSON has no YAML marks, so it is not searched.
+    match begins_like_json(&text).then(|| json(&text)) {
+        Some(result) if result.is_ok() || !has_yaml_marks(&text) => result,
+        _ => yaml(&text),
     }
-    let documents = serde_json::Deserializer::from_str(&text).into_iter();
-    let documents: Result<Vec<T>, _> = documents.take(limits::OBJECTS + 1).collect();
-    if documents
-        .as_ref()
-        .is_ok_and(|all| all.len() > limits::OBJECTS)
-    {
-        return Err(ReadError::new(too_many_documents()));
-    }
-    documents.or_else(|error| {
-        // YAML would also take a JSON file that lost a quote, and read something else from it.
-        let line = text
-            .lines()
-            .nth(error.line().saturating_sub(1))
-            .unwrap_or_default();
-        let rest = line
-            .get(error.column().saturating_sub(1)..)
-            .unwrap_or_default();
-        match rest.starts_with('#') || line.starts_with("---") || line.starts_with("...") {
-            true => yaml(&text),
-            false if error.to_string().starts_with("recursion limit") => Err(ReadError::new(
-                format_args!("the JSON is nested deeper than the limit of 127 levels: {error}"),
-            )),
-            false => Err(ReadError::new(format_args!("invalid JSON: {error}"))),
-        }
-    })
 }
 
-fn looks_like_json(text: &str) -> bool {
-    let mut signs = text
-        .chars()
-        .filter(|c| !c.is_ascii_whitespace() && *c != '[');
+fn begins_like_json(text: &str) -> bool {
+    let is_sign = |c: &char| !c.is_ascii_whitespace() && *c != '[';
+    let mut signs = text.chars().filter(is_sign);
     signs.next() == Some('{') && matches!(signs.next(), Some('"' | '}') | None)
+}
+
+/// Whether there is a document marker, or a comment with nothing before it that JSON forbids.
+fn has_yaml_marks(text: &str) -> bool {
+    const OUTSIDE_STRINGS: &[u8] = b" \n\r\t\"{}[]:,+-.0123456789Etruefalsenull";
+    let (mut quoted, mut escaped) = (false, false);
+    let is_foreign = |byte: &u8| {
+        quoted ^= *byte == b'"' && !escaped;
+        escaped = *byte == b'\\' && !escaped;
+        !quoted && !OUTSIDE_STRINGS.contains(byte)
+    };
+    let has_comment = || text.contains('#') && text.bytes().find(is_foreign) == Some(b'#');
+    text.contains("\n---") || text.contains("\n...") || has_comment()
+}
+
+fn json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
+    let documents = serde_json::Deserializer::from_str(text).into_iter();
+    match documents
+        .take(limits::OBJECTS + 1)
+        .collect::<Result<Vec<T>, _>>()
+    {
+        Ok(all) if all.len() <= limits::OBJECTS => Ok(all),
+        Ok(_) => Err(ReadError::new(too_many_documents())),
+        // serde_json gives neither a code for this error nor the number.
+        Err(error) if error.to_string().starts_with("recursion limit") => Err(ReadError::new(
+            format_args!("the JSON is nested deeper than the limit of 127 levels: {error}"),
+        )),
+        Err(error) => Err(ReadError::new(format_args!("invalid JSON: {error}"))),
+    }
 }
 
 fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     ReadError::check_size(text.len(), limits::YAML_BYTES, "a YAML file")?;
-    // A parser may take it for the end, and a crash leaves such bytes in a file that is cut off.
+    // A crash can leave NUL bytes in place of data, and the parser may take one for the end.
     if let Some(at) = text.find('\0') {
         let line = line_of(text, at);
         return Err(ReadError::new(format_args!(
             "invalid YAML: a NUL byte at line {line}"
         )));
     }
-    // What takes room in the file is bounded by its size. Only depth and aliases need limits.
+    // The parser would take seconds to count this far.
+    let markers = text.lines().filter_map(|line| line.strip_prefix("---"));
+    let mut starts = markers.filter(|rest| rest.is_empty() || rest.starts_with([' ', '\t']));
+    if starts.nth(limits::OBJECTS).is_some() {
+        return Err(ReadError::new(too_many_documents()));
+    }
+    // The file's size already bounds the values written in it. Only depth and aliases need limits.
     let mut budget = Budget::default();
     budget.max_depth = limits::YAML_DEPTH;
     budget.max_documents = limits::OBJECTS;
@@ -104,7 +118,7 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = limits::ALIASED_VALUES;
     options.with_snippet = false;
-    // A commit hash such as 1234e567 is no reason to refuse a file.
+    // An unquoted commit hash such as 1234e567 looks like a float that overflows.
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         if let Some(limit) = yaml_limit(&error) {
@@ -114,7 +128,7 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
             return ReadError::new(limit + &line.unwrap_or_default());
         }
         let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-        // Text that was copied from a web page looks right in an editor.
+        // Text from a web page may have no-break spaces, which editors show as spaces.
         let hint = text.find('\u{a0}').map(|at| {
             let line = line_of(text, at);
             format!("; line {line} has a no-break space, which is no space to YAML")
@@ -128,7 +142,7 @@ fn line_of(text: &str, at: usize) -> usize {
     1 + text[..at].matches('\n').count()
 }
 
-/// The limit that an error is about. The parser would name it by its own counters.
+/// Names the limit that was exceeded in the words of our docs, if that is what the error is.
 fn yaml_limit(error: &YamlError) -> Option<String> {
     let aliases = || {
         let (values, size) = (limits::ALIASED_VALUES, limits::ALIASED_BYTES >> 20);
@@ -160,31 +174,36 @@ fn too_many_documents() -> String {
     format!("there are more documents than the limit of {limit}")
 }
 
-/// UTF-8, or the UTF-16 that PowerShell's `>` writes.
+/// The text, without byte-order marks. As in the YAML standard, the first two bytes give the encoding.
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ReadError> {
-    let text = match bytes {
-        [0x1f, 0x8b, ..] => return Err(ReadError::new("the file is compressed: gunzip it first")),
+    let refuse = |cause| Err(ReadError::new(cause));
+    let encoding = match bytes {
+        [0x1f, 0x8b, ..] => return refuse("the file is compressed: gunzip it first"),
         [0xff, 0xfe, 0, 0, ..] | [0, 0, ..] => {
-            return Err(ReadError::new("the file is not UTF-8 or UTF-16 text"));
+            return refuse("the file is not UTF-8 or UTF-16 text");
         }
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(bytes, u16::from_le_bytes)?.into(),
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(bytes, u16::from_be_bytes)?.into(),
-        // Bytes of another encoding can only be in comments and in values that we do not need.
-        _ => str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from),
+        [0xff, 0xfe, ..] | [_, 0, ..] => UTF_16LE,
+        [0xfe, 0xff, ..] | [0, _, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    // Files that were joined keep their marks.
+    if encoding != UTF_8 && !bytes.len().is_multiple_of(2) {
+        return refuse("the UTF-16 text is cut off in a character");
+    }
+    let text = match str::from_utf8(bytes) {
+        Ok(text) if encoding == UTF_8 => Cow::from(text),
+        // Invalid bytes become U+FFFD, which is harmless: every value that we read is ASCII.
+        _ => {
+            let (mut text, mut decoder) = (String::new(), DecodeReaderBytesBuilder::new());
+            let mut reader = decoder.encoding(Some(encoding)).build(bytes);
+            if text.try_reserve(bytes.len()).is_err() || reader.read_to_string(&mut text).is_err() {
+                return refuse("the file does not fit in memory");
+            }
+            text.into()
+        }
+    };
+    // Files that were concatenated have a mark in the middle too.
     Ok(match text.contains(BOM) {
         true => text.replace(BOM, "").into(),
         false => text,
     })
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, ReadError> {
-    let (pairs, []) = bytes.as_chunks() else {
-        return Err(ReadError::new("the UTF-16 text is cut off in a character"));
-    };
-    let characters = char::decode_utf16(pairs.iter().map(|&pair| unit(pair)));
-    Ok(characters
-        .map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER))
-        .collect())
 }

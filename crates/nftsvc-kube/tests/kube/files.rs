@@ -40,6 +40,9 @@ fn every_wrapping_gives_the_same_object() {
         format!(r#"{{"kind": "List", "items": null}}{{}}{json}null"#),
         format!("{deployment}\n---\n{json}\n"),
         format!("{json}\n# the end\n"),
+        format!("{json}\n...\n"),
+        json.replace(r#""spec""#, r#""a": "\"\\", # 5" disk{}"spec""#)
+            .replace("{}", "\n "),
         format!("# the beginning\n{json}"),
         json.replace("80", "80.0").replace("web", r"w\u0065b"),
         json.replace(r#""web""#, r#""web", "namespace": null, "labels": null"#),
@@ -88,6 +91,10 @@ fn bad_syntax_gets_its_position_and_cause() {
     assert_has(error("kind: Service\nkind: Node\n"), "line 2");
     assert_has(
         error(json().replace(r#""spec""#, r#"spec""#)),
+        "invalid JSON: key must be a string",
+    );
+    assert_has(
+        error(json().replace(r#""spec""#, r#"notes": "see #5", "spec""#)),
         "invalid JSON: key must be a string",
     );
     assert_has(error(format!("{YAML}\0\0\0")), "a NUL byte at line 9");

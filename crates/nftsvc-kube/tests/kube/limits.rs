@@ -99,6 +99,11 @@ fn endless_documents_and_items_are_refused() {
         error(&"{}".repeat(too_many)),
         "more documents than the limit",
     );
+    // The first document is bad syntax, so the parser has not been asked.
+    assert_has(
+        error(&"---\n]\n".repeat(too_many)),
+        "more documents than the limit",
+    );
     assert_has(
         error(&list(too_many, |_| "{}".into())),
         "more items than the limit",
