@@ -77,7 +77,6 @@ impl Apply {
             output::print(|out| print_changes(out, &report))?;
             return Ok(outcome);
         }
-        memory::set_untouched(false);
         let mut writer = ManuallyDrop::new(self.socket_lb.start(dataplane.config())?);
         ignore_signals();
         let report = writer.commit(&mut dataplane).map_err(with_remedy)?;

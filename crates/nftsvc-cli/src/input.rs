@@ -36,7 +36,6 @@ pub struct Input {
 impl Input {
     /// Reads the configuration, and reports on it.
     pub fn new(proxy: &ProxyOptions, table: &TableOptions) -> Result<Self> {
-        crate::memory::set_untouched(true);
         let config = proxy.proxy_config()?;
         let mut outcome = Outcome::Done;
         let prefix = proxy.config.as_deref().map(|path| name(path) + ": ");
