@@ -66,14 +66,6 @@ pub(crate) fn mentions(networks: &[IpNet], version: IpVersion) -> bool {
     networks.iter().any(|n| IpVersion::of(n.addr()) == version)
 }
 
-/// Kubernetes' name for a version.
-pub(crate) fn family(version: IpVersion) -> &'static str {
-    match version {
-        IpVersion::V4 => "IPv4",
-        IpVersion::V6 => "IPv6",
-    }
-}
-
 /// The first address of each version, in their order.
 pub(crate) fn first_of_each_version(ips: impl IntoIterator<Item = IpAddr>) -> Vec<IpAddr> {
     let mut firsts: Vec<IpAddr> = Vec::with_capacity(2);

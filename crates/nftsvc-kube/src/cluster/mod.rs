@@ -124,11 +124,9 @@ impl Cluster {
 
     /// Adds or replaces an object, and tells whether that changed anything that we use.
     pub fn put(&mut self, object: Object) -> bool {
-        let Object {
-            id, body, notices, ..
-        } = object;
+        let (id, mut notices) = (object.id, object.notices);
         let mut relevant = true;
-        let changed = match body {
+        let changed = match object.body {
             Body::Node(_) if *id != self.node_name => {
                 self.other_nodes.insert(id);
                 return false;
@@ -137,6 +135,10 @@ impl Cluster {
             Body::ServiceCidr(networks) => self.set_cidr(id, Some(networks)),
             Body::Service(spec) => {
                 relevant = self.is_ours(&spec.audience, false) && !spec.dns_only;
+                if spec.skip || self.skip.contains(&*id) {
+                    // Warnings are about how it is served, and it is not.
+                    notices.retain(|notice| notice.severity() == Severity::Error);
+                }
                 self.set_service(id, Some(spec).filter(|_| relevant))
             }
             Body::Slice(slice) => {

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use nftsvc::{Config, IpVersion, Node, Pods, Policy};
 
 use super::{Cluster, Entry};
-use crate::address::{VERSIONS, everything, family, first_of_each_version, mentions};
+use crate::address::{VERSIONS, everything, first_of_each_version, mentions};
 use crate::config::DetectLocal;
 use crate::notice::{Notice, Quoted, Severity, some_of};
 use crate::object::Place;
@@ -79,31 +79,27 @@ impl Cluster {
                 "detectLocalMode is NodeCIDR, but Node {name} has no podCIDR"
             ));
         }
-        // Only the versions that the node has matter, or all of them while we cannot tell.
+        // Only the versions that we serve and the node has matter. Without addresses it may have any.
         let used = |version: &IpVersion| {
-            addresses.is_empty() || addresses.iter().any(|&ip| IpVersion::of(ip) == *version)
+            let owned = addresses.iter().any(|&ip| IpVersion::of(ip) == *version);
+            self.base.get_ip_versions().contains(version) && (owned || addresses.is_empty())
         };
-        let setting = if by_node {
-            "the Node's podCIDRs"
-        } else {
-            "clusterCIDR"
+        let setting = match by_node {
+            true => "the Node's podCIDRs",
+            false => "clusterCIDR",
         };
-        let known = unmentioned(pods).filter(|_| !addresses.is_empty());
-        for family in known.filter(used).map(family) {
+        for version in unmentioned(pods).filter(|it| used(it) && !addresses.is_empty()) {
             doubt(format!(
-                "the node has an {family} address, but there is no {family} network in {setting}: \
-                 {family} pods are not told from other clients"
+                "the node has an {version} address, but there is no {version} network in \
+                 {setting}: {version} pods are not told from other clients"
             ));
         }
-        let node_ports = self
-            .proxy
-            .node_port_addresses
-            .as_deref()
-            .unwrap_or_default();
-        for family in unmentioned(node_ports).filter(used).map(family) {
+        let given = self.proxy.node_port_addresses.as_deref();
+        let served = |&version: &IpVersion| mentions(&self.config().node_port_networks(), version);
+        for version in unmentioned(given.unwrap_or_default()).filter(|it| used(it) && served(it)) {
             doubt(format!(
-                "nodePortAddresses has no {family} network, so every {family} address of the node \
-                 serves node ports"
+                "nodePortAddresses has no {version} network, so every {version} address of the \
+                 node serves node ports"
             ));
         }
         doubts
@@ -142,28 +138,26 @@ impl Cluster {
 
     fn need_of_node(&self, entry: &Entry, name_known: bool) -> Option<&'static str> {
         let spec = entry.spec.as_ref().filter(|spec| spec.fault.is_none())?;
-        let endpoints = || {
-            self.slices_of(entry)
-                .flat_map(|(_, slice)| &slice.endpoints)
-        };
+        let endpoints = || self.slices_of(entry).flat_map(|(_, it)| &it.endpoints);
         let addresses = self.addresses();
         let lacks = |ip: &IpAddr| addresses.iter().all(|own| own.is_ipv4() != ip.is_ipv4());
         let node_ports = spec.ports.iter().any(|port| port.node_port.is_some());
         let external = node_ports || !spec.ingress.is_empty() || !spec.external_ips.is_empty();
         let local = spec.internal_policy == Policy::Local
             || (external && spec.external_policy == Policy::Local);
+        // A Local policy ignores hints, but pods reach an external frontend as under Cluster.
+        let follows_hints = external || spec.internal_policy == Policy::Cluster;
+        let hints = || endpoints().filter_map(|it| it.hints.as_ref().filter(|_| follows_hints));
         let on_primary = self.proxy.node_port_addresses.is_none();
         if node_ports && on_primary && spec.cluster_ips.iter().any(lacks) {
             Some("has a node port, which is served on the Node's addresses")
         } else if local && !name_known && endpoints().any(|e| e.place == Place::Elsewhere) {
             Some("has a Local traffic policy, which needs to know the endpoints on this node")
-        } else if endpoints().any(|endpoint| endpoint.hints.is_some()) {
+        } else if hints().any(|hints| !hints.zones.is_empty()) {
             Some("has topology hints, which need the Node's zone")
-        } else if spec
-            .ingress
-            .iter()
-            .any(|(ip, from)| from.networks().is_some() && lacks(ip))
-        {
+        } else if !name_known && hints().next().is_some() {
+            Some("has hints for nodes, which need this node's name to be right")
+        } else if (spec.ingress.iter()).any(|(ip, from)| from.networks().is_some() && lacks(ip)) {
             Some("has source ranges, which are compared with the Node's addresses")
         } else {
             None

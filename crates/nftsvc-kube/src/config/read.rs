@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use ipnet::IpNet;
+use nftsvc::IpVersion;
 
 use super::fields::Fields;
 use super::{Conntrack, DetectLocal, LogFormat, Mode, ProxyConfig};
@@ -31,7 +32,6 @@ const IGNORED: &[&str] = &[
     "clientConnection.acceptContentTypes",
     "clientConnection.contentType",
     "featureGates",
-    "iptables.localhostNodePorts",
     "logging.flushFrequency",
     "logging.options",
     "udpIdleTimeout",
@@ -80,12 +80,7 @@ pub(super) fn all(mut fields: Fields) -> Result<ProxyConfig, ReadError> {
 
     let mut config = settings(&mut fields, mode);
     let notices = &mut config.notices;
-    differences(
-        &mut fields,
-        mode,
-        config.node_port_addresses.is_none(),
-        notices,
-    );
+    differences(mode, config.conntrack.tcp_be_liberal, notices);
     other_sections(&mut fields, mode, notices);
     IGNORED.iter().for_each(|path| _ = fields.discard(path));
     let mut pointless: Vec<_> = POINTLESS
@@ -124,9 +119,17 @@ pub(super) fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
     };
     let cluster_cidrs = cluster_cidrs(fields);
     let detect_local = detect_local(fields);
+    let masquerading = masquerade_section(mode);
+    let masquerade_all = fields.flag(&format!("{masquerading}.masqueradeAll"));
     if detect_local == DetectLocal::ClusterCidr && cluster_cidrs.is_empty() {
-        let text = "detectLocalMode is ClusterCIDR, but clusterCIDR is empty: pods are not told \
-                    from other clients, and nobody is masqueraded at cluster IPs";
+        let effect = match masquerade_all {
+            true => "a Local external policy applies to them too",
+            false => "nobody is masqueraded at cluster IPs",
+        };
+        let text = format_args!(
+            "detectLocalMode is ClusterCIDR, but clusterCIDR is empty: pods are not told from \
+             other clients, and {effect}"
+        );
         notices.push(Notice::new(Severity::Doubt, text));
     }
     let sync_period = fields.period(&format!("{mode}.syncPeriod"));
@@ -136,7 +139,6 @@ pub(super) fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
     if min_sync_period.is_some_and(|least| least > sync_period) {
         fields.refuse(&least, "it is longer than syncPeriod");
     }
-    let masquerading = masquerade_section(mode);
     let qps = fields.parse("clientConnection.qps", |text| {
         let qps = text.parse().ok().filter(|qps: &f32| qps.is_finite());
         qps.ok_or_else(|| format!("{} is not a number", Quoted(text)))
@@ -159,8 +161,8 @@ pub(super) fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
         burst: burst.filter(|&burst| burst != 0).unwrap_or(10),
         cluster_cidrs,
         detect_local,
-        node_port_addresses: node_port_addresses(fields, &mut notices),
-        masquerade_all: fields.flag(&format!("{masquerading}.masqueradeAll")),
+        node_port_addresses: node_port_addresses(fields, mode, &mut notices),
+        masquerade_all,
         masquerade_bit: fields
             .number(&format!("{masquerading}.masqueradeBit"), 0..=31)
             .unwrap_or(14),
@@ -259,7 +261,11 @@ fn detect_local(fields: &mut Fields) -> DetectLocal {
     chosen.unwrap_or(DetectLocal::ClusterCidr)
 }
 
-fn node_port_addresses(fields: &mut Fields, notices: &mut Vec<Notice>) -> Option<Vec<IpNet>> {
+fn node_port_addresses(
+    fields: &mut Fields,
+    mode: Mode,
+    notices: &mut Vec<Notice>,
+) -> Option<Vec<IpNet>> {
     const PATH: &str = "nodePortAddresses";
     let mut texts = fields.list(PATH);
     let mut keyword = |word: &str| texts.extract_if(.., |text| text == word).count() > 0;
@@ -277,46 +283,48 @@ fn node_port_addresses(fields: &mut Fields, notices: &mut Vec<Notice>) -> Option
     if all {
         cidrs = VERSIONS.map(everything).into();
     }
+    if mode != Mode::Nftables && cidrs.is_empty() && !primary && !localhost {
+        let change = "node ports are served on the node's primary addresses only; set \
+                      nodePortAddresses to [0.0.0.0/0, \"::/0\"] for all";
+        unlike(mode, change, notices);
+    }
+    let allowed = fields.text("iptables.localhostNodePorts").as_deref() != Some("false");
+    let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+    let unrestricted = !primary && !mentions(&cidrs, IpVersion::V4);
+    let included = localhost || unrestricted || cidrs.iter().any(|it| it.contains(&loopback));
+    if mode == Mode::Iptables && allowed && included {
+        unlike(mode, "node ports are not served on 127.0.0.1", notices);
+    }
     (!cidrs.is_empty() || (localhost && !primary)).then_some(cidrs)
 }
 
-/// Warns of what a user of another mode will see change.
-fn differences(fields: &mut Fields, mode: Mode, primary_only: bool, notices: &mut Vec<Notice>) {
-    let local = fields.text("iptables.localhostNodePorts").as_deref() != Some("false");
-    let (iptables, ipvs) = (mode == Mode::Iptables, mode == Mode::Ipvs);
-    let changes = [
-        (
-            (iptables || ipvs) && primary_only,
-            "node ports are served on the node's primary addresses only; set nodePortAddresses \
-             to [0.0.0.0/0, \"::/0\"] for all",
-        ),
-        (iptables && local, "node ports are not served on 127.0.0.1"),
-        (
-            iptables || ipvs,
-            "no rule accepts node ports or forwarded Service traffic past a host firewall",
-        ),
-        (
-            iptables,
-            "packets that conntrack finds invalid are not dropped; before Linux 6.1, set \
-             conntrack.tcpBeLiberal",
-        ),
-        (
-            iptables || ipvs,
+fn unlike(mode: Mode, change: &str, notices: &mut Vec<Notice>) {
+    warn(notices, format_args!("unlike in {mode} mode, {change}"));
+}
+
+/// Warns of what a user of another mode will see change, other than the node ports' addresses.
+fn differences(mode: Mode, tcp_be_liberal: bool, notices: &mut Vec<Notice>) {
+    let mut warn = |change| unlike(mode, change, notices);
+    if mode != Mode::Nftables {
+        warn("no rule accepts node ports or forwarded Service traffic past a host firewall");
+        warn(
             "other ports of a cluster IP are refused, and unassigned addresses in a ServiceCIDR \
              are dropped",
-        ),
-        (
-            ipvs,
+        );
+    }
+    // With tcpBeLiberal, iptables mode does not drop them either.
+    if mode == Mode::Iptables && !tcp_be_liberal {
+        warn(
+            "packets that conntrack finds invalid are not dropped; before Linux 6.1, set \
+             conntrack.tcpBeLiberal",
+        );
+    }
+    if mode == Mode::Ipvs {
+        warn(
             "endpoints are chosen at random, or by a hash where a Service has the annotation \
              nftsvc/balancing",
-        ),
-        (
-            ipvs,
-            "Service addresses are not bound to kube-ipvs0, and do not answer pings",
-        ),
-    ];
-    for (_, change) in changes.iter().filter(|(applies, _)| *applies) {
-        warn(notices, format_args!("unlike in {mode} mode, {change}"));
+        );
+        warn("Service addresses are not bound to kube-ipvs0, and do not answer pings");
     }
 }
 

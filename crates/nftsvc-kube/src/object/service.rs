@@ -92,6 +92,20 @@ impl ServiceSpec {
         let mut ingress = ingress_ips(raw, notes);
         if verdict.0.is_none() {
             ingress.retain(served);
+            // Such an address looks like IPv6, so its author would not expect it to be ignored.
+            let ingress = raw.status.load_balancer.ingress.iter().map(|it| &it.ip);
+            for text in ingress
+                .chain(&spec.external_ips)
+                .filter(|it| it.contains(':'))
+            {
+                if let Some(ip) = parse_ip(text).ok().filter(|ip| ip.is_ipv4() && !served(ip)) {
+                    let cause = "is ignored, as there is no IPv4 cluster IP";
+                    notes.add(
+                        Severity::Warning,
+                        format_args!("{text} means {ip}, and {cause}"),
+                    );
+                }
+            }
         }
         let checked = spec.service_type == "LoadBalancer" && external_policy == Policy::Local;
         Box::new(Self {
@@ -222,9 +236,9 @@ fn guard(
     let is_open = |version| open.contains(&Some(version));
     for version in VERSIONS {
         let used = ingress.iter().any(|&ip| IpVersion::of(ip) == version);
-        if used && is_open(version) {
-            let family = address::family(version);
-            let text = format_args!("{FIELD}: no range is {family}, so {family} is open to all");
+        // An invalid Service keeps the ranges that it has in the kernel, so nothing opens.
+        if used && is_open(version) && !invalid {
+            let text = format_args!("{FIELD}: no range is {version}, so {version} is open to all");
             notes.add(Severity::Warning, text);
         }
         if invalid && !used {

@@ -7,7 +7,7 @@ use nftsvc::{IpVersion, Protocol, Readiness};
 use super::decode::Fault;
 use super::raw::{self, Raw};
 use super::{Audience, Notes, PROTOCOLS, choose, namespaced};
-use crate::address::{family, parse_ip};
+use crate::address::parse_ip;
 use crate::limits;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -153,12 +153,13 @@ impl SliceEndpoint {
     /// `None` for one that does not serve.
     fn new(raw: &raw::Endpoint<'_>, version: Option<IpVersion>) -> Result<Option<Self>, String> {
         // The API says that an endpoint's addresses are interchangeable, and that one is used.
-        let ip = parse_ip(raw.addresses.0.as_ref().ok_or("there is no address")?)?;
+        let text = raw.addresses.0.as_ref().ok_or("there is no address")?;
+        let ip = parse_ip(text)?;
         if let Some(version) = version.filter(|&version| version != IpVersion::of(ip)) {
-            return Err(format!(
-                "{ip} is not {}, as addressType says",
-                family(version)
-            ));
+            return Err(match ip.is_ipv4() && text.contains(':') {
+                true => format!("{text} means {ip}, which is not IPv6, as addressType says"),
+                false => format!("{ip} is not {version}, as addressType says"),
+            });
         }
         let conditions = &raw.conditions;
         let readiness = match (conditions.ready, conditions.serving, conditions.terminating) {

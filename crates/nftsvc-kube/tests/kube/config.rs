@@ -200,3 +200,30 @@ fn the_flag_names_the_node_before_the_file() {
     assert_eq!(config.node_name(Some("B")).unwrap(), "b");
     assert!(config.node_name(Some(" ")).is_err());
 }
+
+#[test]
+fn a_warning_is_absent_under_the_settings_that_make_it_untrue() {
+    let (primary, loopback) = ("primary addresses only", "not served on 127.0.0.1");
+    for (warning, untrue) in [
+        ("nobody is masqueraded", "iptables: {masqueradeAll: true}"),
+        ("nobody is masqueraded", "nftables: {masqueradeAll: true}"),
+        ("invalid are not dropped", "conntrack: {tcpBeLiberal: true}"),
+        (primary, "nodePortAddresses: [primary]"),
+        (primary, "nodePortAddresses: [10.0.0.0/8]"),
+        (loopback, "nodePortAddresses: [primary]"),
+        (loopback, "nodePortAddresses: [10.0.0.0/8]"),
+        (loopback, "iptables: {localhostNodePorts: false}"),
+    ] {
+        assert_has(notices("mode: iptables"), warning);
+        assert!(!notices(untrue).contains(warning), "{untrue}: {warning}");
+    }
+    for addresses in ["all", "localhost", "0.0.0.0/0", "'fd00::/8'"] {
+        assert_has(
+            notices(&format!("nodePortAddresses: [{addresses}]")),
+            loopback,
+        );
+    }
+    let doubt = &read("nftables: {masqueradeAll: true}").notices[0];
+    assert_eq!(doubt.severity(), Severity::Doubt);
+    assert_has(doubt, "a Local external policy applies to them too");
+}

@@ -1,5 +1,5 @@
-use nftsvc::Pods;
-use nftsvc_kube::Kind;
+use nftsvc::{Config, IpVersion, Pods};
+use nftsvc_kube::{Cluster, Kind, ProxyConfig};
 
 use crate::{NODE, assert_has, cluster, configured, lines, objects, service, slice};
 
@@ -60,6 +60,26 @@ fn half_a_dual_stack_is_a_doubt() {
 }
 
 #[test]
+fn a_family_that_is_not_served_raises_no_doubt() {
+    let doubts = |settings: &str, base| {
+        let proxy = ProxyConfig::read(settings.as_bytes()).unwrap();
+        let mut cluster = Cluster::new("node-a", proxy, base);
+        cluster.extend(objects(NODE));
+        cluster.doubts().len()
+    };
+    let (pods, ports) = ("clusterCIDR: 10.0.0.0/8", "nodePortAddresses: [10.0.0.0/8]");
+    for settings in [pods, ports] {
+        assert_eq!(doubts(settings, Config::new()), 1);
+        assert_eq!(
+            doubts(settings, Config::new().ip_versions([IpVersion::V4])),
+            0
+        );
+    }
+    let all_ipv6: nftsvc::IpNet = "::/0".parse().unwrap();
+    assert_eq!(doubts(ports, Config::new().leave_alone([all_ipv6])), 0);
+}
+
+#[test]
 fn a_missing_node_matters_only_if_the_result_depends_on_it() {
     let other = NODE.replace("node-a", "node-b");
     let missing = |config, ports: &str, more: &str, endpoint: &str| {
@@ -99,6 +119,21 @@ fn a_missing_node_matters_only_if_the_result_depends_on_it() {
     assert_has(
         missing("", "", "", "hints: {forZones: [{name: a}]}"),
         "hints",
+    );
+    let for_node = "hints: {forNodes: [{name: node-a}]}";
+    assert_has(missing("", "", "", for_node), "hints for nodes");
+    assert_eq!(
+        missing("", "", "", &format!("nodeName: node-a, {for_node}")),
+        ""
+    );
+    let inside = service(
+        &format!("clusterIP: 10.96.0.10, ports: [{{port: 80}}], {local}"),
+        "",
+    );
+    let zoned = "ports: [{port: 80}], endpoints: [{addresses: [10.244.0.1], hints: {forZones: [{name: a}]}}]";
+    assert_eq!(
+        configured("", &[&inside, &slice("a", zoned)]).missing_node(),
+        None
     );
     assert_has(
         missing("", "", "loadBalancerSourceRanges: [10.0.0.0/8]", ""),

@@ -296,6 +296,61 @@ fn a_family_is_open_only_if_every_range_was_read() {
 }
 
 #[test]
+fn a_service_that_opens_nothing_is_not_called_open() {
+    let half = format!("{DUAL}, loadBalancerSourceRanges: [10.0.0.0/8]");
+    let invalid = service(&format!("{half}, sessionAffinity: x"), INGRESS);
+    let skipped = service(&half, INGRESS).replace("web", "web, annotations: {nftsvc/skip: 'true'}");
+    for text in [invalid, skipped] {
+        assert_eq!(cluster(&[&text]).take_notices(), [], "{text}");
+    }
+}
+
+#[test]
+fn a_mapped_address_is_ipv4_wherever_it_stands() {
+    let read = |prefix: &str, length: u8| {
+        let spec = format!(
+            "clusterIP: '{prefix}10.96.0.10', ports: [{{port: 80}}], externalIPs: ['{prefix}198.18.0.1'],
+             loadBalancerSourceRanges: ['{prefix}10.0.0.0/{length}']"
+        );
+        let mut cluster = cluster(&[
+            &format!(
+                "{{kind: Node, metadata: {{name: node-a}}, spec: {{podCIDR: '{prefix}10.0.0.0/{length}'}},
+                  status: {{addresses: [{{type: InternalIP, address: '{prefix}192.168.1.11'}}]}}}}"
+            ),
+            &service(&spec, &format!("status: {{loadBalancer: {{ingress: [{{ip: '{prefix}192.0.2.1'}}]}}}}")),
+            &slice("a", &format!("addressType: IPv4, ports: [{{port: 80}}], endpoints: [{{addresses: ['{prefix}10.244.0.1']}}]")),
+        ]);
+        assert_eq!(cluster.take_notices(), []);
+        (web(&cluster), cluster.config())
+    };
+    assert_eq!(read("::ffff:", 104), read("", 8));
+}
+
+#[test]
+fn a_mapped_address_that_was_meant_as_ipv6_is_reported() {
+    let mut cluster = cluster(&[
+        &service(
+            "clusterIP: 'fd00:96::10', ports: [{port: 80}], externalIPs: ['::ffff:198.18.0.1'],
+             loadBalancerSourceRanges: ['::ffff:10.0.0.0/64']",
+            "status: {loadBalancer: {ingress: [{ip: '::ffff:192.0.2.1'}]}}",
+        ),
+        &slice(
+            "a",
+            "addressType: IPv6, ports: [{port: 80}], endpoints: [{addresses: ['::ffff:10.0.0.1']}]",
+        ),
+    ]);
+    let notices = lines(cluster.take_notices()).join("\n");
+    for expected in [
+        "::ffff:192.0.2.1 means 192.0.2.1, and is ignored",
+        "::ffff:198.18.0.1 means 198.18.0.1, and is ignored",
+        r#""::ffff:10.0.0.0/64" is not a CIDR"#,
+        "::ffff:10.0.0.1 means 10.0.0.1, which is not IPv6",
+    ] {
+        assert_has(&notices, expected);
+    }
+}
+
+#[test]
 fn an_invalid_service_still_carries_its_ranges() {
     let spec = "clusterIP: 10.96.0.10, ports: 5, loadBalancerSourceRanges: [10.0.0.0/8]";
     let web = web(&cluster(&[&service(spec, "status: broken")]));
