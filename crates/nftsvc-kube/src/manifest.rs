@@ -5,7 +5,7 @@ use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, Se
 use crate::document::{self, ReadError};
 use crate::limits;
 use crate::notice::{Notice, Quoted, Severity, some_of};
-use crate::object::decode::{Decode, Fault, Faults, Slot};
+use crate::object::decode::{Decode, Fault, Faults, Slot, each_key};
 use crate::object::raw::Raw;
 use crate::object::{Kind, Object};
 
@@ -78,15 +78,16 @@ impl Found {
     }
 
     /// Takes an object whose kind is known.
-    fn take(&mut self, raw: &mut Raw<'_>, fault: Option<Box<Fault>>) {
+    fn take(&mut self, item: &mut Item<'_>, fault: Option<Box<Fault>>) {
+        let raw = &item.raw;
         if let Some(item_kind) = raw.kind.strip_suffix("List") {
-            let mut items = std::mem::take(&mut raw.items);
+            let mut items = std::mem::take(&mut item.items);
             if !is_list_for_us(raw) {
                 // It may be a custom resource, with `items` of any shape. Those that tell their
                 // kind still count, as in a ResourceList.
                 items.kindless.retain(|_| item_kind == "Endpoints");
                 (items.found.strays, items.found.first_stray) = (0, None);
-            } else if let (true, Some(fault)) = (raw.items_damaged, fault) {
+            } else if let (true, Some(fault)) = (item.items_damaged, fault) {
                 self.stray(format_args!("{}: {fault}", raw.kind));
             }
             items.finish(&raw.api_version, item_kind, self);
@@ -113,25 +114,52 @@ fn is_list_for_us(raw: &Raw<'_>) -> bool {
     of.is_some_and(|of| of.is_empty() || Kind::find(&raw.api_version, of).is_some())
 }
 
-/// The items of a List. Each is cut down as soon as it is read, if it tells its kind.
+/// An object or a List. Which one is known only at its end, as `kind` may come last.
 #[derive(Default)]
-pub(crate) struct Items<'de> {
+struct Item<'de> {
+    raw: Raw<'de>,
+    items: Items<'de>,
+    items_damaged: bool,
+    has_keys: bool,
+}
+
+impl<'de> Decode<'de> for Item<'de> {
+    const WANTED: &'static str = "an object";
+
+    fn map<A: MapAccess<'de>>(&mut self, map: A, faults: &mut Faults) -> Result<(), A::Error> {
+        each_key(map, faults, |key, map, faults| {
+            self.has_keys = true;
+            if key != "items" {
+                return self.raw.value(key, map, faults);
+            }
+            let before = faults.count;
+            map.next_value_seed(Slot(&mut self.items, faults))?;
+            self.items_damaged = faults.count > before;
+            Ok(())
+        })
+    }
+}
+
+/// The items of a List. To save memory, each that has a kind becomes an [`Object`] as it is read.
+#[derive(Default)]
+struct Items<'de> {
     found: Found,
     /// The items of a ServiceList have no kind, and the list's own may come after them.
-    kindless: Vec<(Raw<'de>, Option<Box<Fault>>)>,
+    kindless: Vec<(Item<'de>, Option<Box<Fault>>)>,
 }
 
 impl Items<'_> {
     fn finish(mut self, api_version: &str, kind: &str, into: &mut Found) {
-        for (mut raw, fault) in self.kindless {
+        for (mut item, fault) in self.kindless {
+            let raw = &mut item.raw;
             if kind.is_empty() {
                 let name = Quoted(&raw.metadata.name);
                 self.found
                     .stray(format_args!("item {name}: kind is missing"));
             } else {
-                (raw.api_version, raw.kind) =
-                    (api_version.to_owned().into(), kind.to_owned().into());
-                self.found.take(&mut raw, fault);
+                raw.api_version = api_version.to_owned().into();
+                raw.kind = kind.to_owned().into();
+                self.found.take(&mut item, fault);
             }
         }
         into.append(self.found);
@@ -143,21 +171,17 @@ impl<'de> Decode<'de> for Items<'de> {
 
     fn list<A: SeqAccess<'de>>(&mut self, mut list: A, _: &mut Faults) -> Result<(), A::Error> {
         for index in 0..=limits::OBJECTS {
-            let (mut raw, mut faults) = (Raw::default(), Faults::default());
-            if list
-                .next_element_seed(Slot(&mut raw, &mut faults))?
-                .is_none()
-            {
+            let (mut item, mut faults) = (Item::default(), Faults::default());
+            let Some(()) = list.next_element_seed(Slot(&mut item, &mut faults))? else {
                 return Ok(());
-            }
-            if !raw.kind.is_empty() {
-                self.found.take(&mut raw, faults.first);
-            } else if !raw.metadata.name.is_empty() {
-                self.kindless.try_reserve(1).map_err(A::Error::custom)?;
-                self.kindless.push((raw, faults.first));
+            };
+            if !item.raw.kind.is_empty() {
+                self.found.take(&mut item, faults.first);
+            } else if !item.raw.metadata.name.is_empty() {
+                self.kindless.push((item, faults.first));
             } else if let Some(fault) = faults.first {
                 self.found.stray(format_args!("items[{index}]: {fault}"));
-            } else if raw.keys > 0 {
+            } else if item.has_keys {
                 self.found
                     .stray(format_args!("items[{index}]: there is no kind or name"));
             }
@@ -171,13 +195,13 @@ impl<'de> Decode<'de> for Items<'de> {
 
 /// A document: an object, or a bare list of them, as `jq .items` prints it.
 #[derive(Default)]
-struct Top<'de>(Raw<'de>);
+struct Top<'de>(Item<'de>);
 
 impl<'de> Decode<'de> for Top<'de> {
     const WANTED: &'static str = "a Kubernetes object";
 
     fn list<A: SeqAccess<'de>>(&mut self, list: A, faults: &mut Faults) -> Result<(), A::Error> {
-        self.0.kind = "List".into();
+        self.0.raw.kind = "List".into();
         self.0.items.list(list, faults)
     }
 
@@ -192,16 +216,18 @@ impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (mut top, mut faults) = (Top::default(), Faults::default());
         Slot(&mut top, &mut faults).deserialize(deserializer)?;
-        let (mut raw, mut found) = (top.0, Found::default());
-        Ok(Self(match (raw.kind.is_empty(), faults.first) {
-            (true, Some(fault)) if raw.keys == 0 => Err(fault.to_string()),
+        let (mut item, mut found) = (top.0, Found::default());
+        Ok(Self(match (item.raw.kind.is_empty(), faults.first) {
+            (true, Some(fault)) if !item.has_keys => Err(fault.to_string()),
             // kubectl prints a List's kind after its items, so this also catches a cut-off one.
-            (true, _) if raw.keys > 0 => {
+            (true, _) if item.has_keys => {
                 Err("kind is missing: it is not a Kubernetes object, or it is cut off".into())
             }
-            (_, Some(fault)) if raw.items_damaged && is_list_for_us(&raw) => Err(fault.to_string()),
+            (_, Some(fault)) if item.items_damaged && is_list_for_us(&item.raw) => {
+                Err(fault.to_string())
+            }
             (_, fault) => {
-                found.take(&mut raw, fault);
+                found.take(&mut item, fault);
                 Ok(found)
             }
         }))

@@ -58,6 +58,17 @@ impl fmt::Display for Quoted<'_> {
     }
 }
 
+/// The value of a word, or a message that lists the choices. The empty word means the first.
+pub(crate) fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices
+        .iter()
+        .find(|(name, _)| word.is_empty() || word == *name);
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        format!("{} is not one of {}", Quoted(word), names.join(", "))
+    })
+}
+
 /// The first few names, and how many more there are.
 pub(crate) fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 10;

@@ -14,7 +14,7 @@ use nftsvc::{Config, IpVersion, Masquerade};
 
 use crate::config::ProxyConfig;
 use crate::manifest::Manifest;
-use crate::notice::{Notice, Severity, some_of};
+use crate::notice::{Notice, Severity};
 use crate::object::{Audience, Body, Kind, NodeSpec, Object, ServiceSpec, Slice};
 
 /// Most embedders never ask for them.
@@ -172,34 +172,6 @@ impl Cluster {
                 self.unserved.insert(id);
             }
         }
-    }
-
-    /// Once all files are [loaded](Self::load), warnings of names that match nothing in them, and
-    /// are likely misspelt. It looks at every Service.
-    pub fn unmatched(&self) -> Vec<Notice> {
-        let absent = |id: &&str| !self.serves(id) && !self.unserved.contains(*id);
-        let warn = |what: &str, ids: Vec<&str>| {
-            let names = some_of(ids.iter().copied());
-            let text = format_args!("{what}: {names}");
-            (!ids.is_empty()).then(|| Notice::new(Severity::Warning, text))
-        };
-        let unknown = self.services.iter().filter(|(_, it)| it.spec.is_none());
-        let owners = unknown.map(|(id, _)| &**id).filter(absent).collect();
-        let skipped = self.skip.iter().map(String::as_str).filter(absent);
-        let all = self.services.iter();
-        let askew = all.filter(|(_, entry)| self.has_unmatched_port(entry));
-        let warnings = [
-            warn(
-                "EndpointSlices belong to Services that are not in the input",
-                owners,
-            ),
-            warn("Services to skip are not in the input", skipped.collect()),
-            warn(
-                "Services have a port whose name and protocol match none in their EndpointSlices",
-                askew.map(|(id, _)| &**id).collect(),
-            ),
-        ];
-        warnings.into_iter().flatten().collect()
     }
 
     fn serves(&self, id: &str) -> bool {

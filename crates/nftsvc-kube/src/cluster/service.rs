@@ -9,7 +9,7 @@ use nftsvc::{
 
 use super::{Cluster, Entry};
 use crate::limits;
-use crate::notice::{Notice, Severity};
+use crate::notice::{Notice, Severity, some_of};
 use crate::object::decode::Fault;
 use crate::object::{Place, ServicePort, ServiceSpec, Slice, SliceEndpoint};
 
@@ -125,8 +125,36 @@ impl Cluster {
         Ok(offers)
     }
 
+    /// Once all files are [loaded](Self::load), warnings of names that match nothing in them, and
+    /// are likely misspelt. It looks at every Service.
+    pub fn unmatched(&self) -> Vec<Notice> {
+        let absent = |id: &&str| !self.serves(id) && !self.unserved.contains(*id);
+        let warn = |what: &str, ids: Vec<&str>| {
+            let names = some_of(ids.iter().copied());
+            let text = format_args!("{what}: {names}");
+            (!ids.is_empty()).then(|| Notice::new(Severity::Warning, text))
+        };
+        let unknown = self.services.iter().filter(|(_, it)| it.spec.is_none());
+        let owners = unknown.map(|(id, _)| &**id).filter(absent).collect();
+        let skipped = self.skip.iter().map(String::as_str).filter(absent);
+        let all = self.services.iter();
+        let askew = all.filter(|(_, entry)| self.has_unmatched_port(entry));
+        let warnings = [
+            warn(
+                "EndpointSlices belong to Services that are not in the input",
+                owners,
+            ),
+            warn("Services to skip are not in the input", skipped.collect()),
+            warn(
+                "Services have a port whose name and protocol match none in their EndpointSlices",
+                askew.map(|(id, _)| &**id).collect(),
+            ),
+        ];
+        warnings.into_iter().flatten().collect()
+    }
+
     /// Whether a port has no endpoints while a slice has a port that the Service lacks.
-    pub(super) fn has_unmatched_port(&self, entry: &Entry) -> bool {
+    fn has_unmatched_port(&self, entry: &Entry) -> bool {
         let spec = entry.spec.as_ref().filter(|spec| spec.fault.is_none());
         let (Some(spec), Ok(offers)) = (spec, self.offers(entry)) else {
             return false;

@@ -11,9 +11,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::document::ReadError;
 use crate::notice::Notice;
-use fields::Fields;
 
 /// A `KubeProxyConfiguration`, checked and with kube-proxy's defaults filled in.
 ///
@@ -138,33 +136,7 @@ pub struct Conntrack {
     pub udp_stream_timeout: Duration,
 }
 
-impl Default for ProxyConfig {
-    /// kube-proxy's defaults in nftables mode.
-    fn default() -> Self {
-        read::settings(&mut Fields::default(), Mode::Nftables)
-    }
-}
-
 impl ProxyConfig {
-    /// Reads a `KubeProxyConfiguration` in JSON or YAML, or a ConfigMap that holds one.
-    pub fn read(bytes: &[u8]) -> Result<Self, ReadError> {
-        let mut fields = Fields::default();
-        fields.insert(String::new(), locate::locate(bytes)?);
-        read::all(fields)
-    }
-
-    /// Reads settings that come from flags: paths such as `conntrack.min`, with lists written with
-    /// commas.
-    pub fn from_fields(
-        settings: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
-    ) -> Result<Self, ReadError> {
-        let mut fields = Fields::default();
-        for (path, value) in settings {
-            fields.insert(path.into(), value.into().into());
-        }
-        read::all(fields)
-    }
-
     /// The node's name: `flag`, else `hostnameOverride`, else the machine's, in lower case.
     pub fn node_name(&self, flag: Option<&str>) -> std::io::Result<String> {
         let flag = flag.filter(|flag| !flag.is_empty());

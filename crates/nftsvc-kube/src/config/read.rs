@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use nftsvc::IpVersion;
 
 use super::fields::Fields;
+use super::locate::locate;
 use super::{Conntrack, DetectLocal, LogFormat, Mode, ProxyConfig};
 use crate::address::{VERSIONS, everything, mentions, parse_ip, parse_network};
 use crate::document::ReadError;
@@ -56,7 +57,35 @@ const IPVS_ONLY: &[&str] = &[
     "ipvs.udpTimeout",
 ];
 
-pub(super) fn all(mut fields: Fields) -> Result<ProxyConfig, ReadError> {
+impl Default for ProxyConfig {
+    /// kube-proxy's defaults in nftables mode.
+    fn default() -> Self {
+        settings(&mut Fields::default(), Mode::Nftables)
+    }
+}
+
+impl ProxyConfig {
+    /// Reads a `KubeProxyConfiguration` in JSON or YAML, or a ConfigMap that holds one.
+    pub fn read(bytes: &[u8]) -> Result<Self, ReadError> {
+        let mut fields = Fields::default();
+        fields.insert(String::new(), locate(bytes)?);
+        all(fields)
+    }
+
+    /// Reads settings that come from flags: paths such as `conntrack.min`, with lists written with
+    /// commas.
+    pub fn from_fields(
+        settings: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<Self, ReadError> {
+        let mut fields = Fields::default();
+        for (path, value) in settings {
+            fields.insert(path.into(), value.into().into());
+        }
+        all(fields)
+    }
+}
+
+fn all(mut fields: Fields) -> Result<ProxyConfig, ReadError> {
     fields.parse("apiVersion", |version| match version {
         API_VERSION => Ok(()),
         other => Err(format!("{} is not {API_VERSION}", Quoted(other))),
@@ -109,7 +138,7 @@ pub(super) fn all(mut fields: Fields) -> Result<ProxyConfig, ReadError> {
     Ok(config)
 }
 
-pub(super) fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
+fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
     let mut notices = Vec::new();
     let bind_address = fields.parse("bindAddress", parse_ip);
     let bind_address = bind_address.unwrap_or(Ipv4Addr::UNSPECIFIED.into());

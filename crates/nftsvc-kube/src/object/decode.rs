@@ -252,7 +252,7 @@ impl Decode<'_> for u16 {
 
 /// Hands over the entries of a list, up to the limit.
 #[inline]
-fn each<'de, T: Decode<'de>, A: SeqAccess<'de>>(
+fn each_entry<'de, T: Decode<'de>, A: SeqAccess<'de>>(
     mut list: A,
     faults: &mut Faults,
     mut take: impl FnMut(T),
@@ -284,7 +284,7 @@ impl<'de, T: Decode<'de>> Decode<'de> for Vec<T> {
 
     fn list<A: SeqAccess<'de>>(&mut self, list: A, faults: &mut Faults) -> Result<(), A::Error> {
         self.clear();
-        each(list, faults, |entry| self.push(entry))
+        each_entry(list, faults, |entry| self.push(entry))
     }
 }
 
@@ -297,8 +297,23 @@ impl<'de, T: Decode<'de>> Decode<'de> for First<T> {
 
     fn list<A: SeqAccess<'de>>(&mut self, list: A, faults: &mut Faults) -> Result<(), A::Error> {
         self.0 = None;
-        each(list, faults, |entry| _ = self.0.get_or_insert(entry))
+        each_entry(list, faults, |entry| _ = self.0.get_or_insert(entry))
     }
+}
+
+/// Calls `value` for each key of a map, and puts the key in the path of a fault that it finds.
+#[inline]
+pub(crate) fn each_key<'de, A: MapAccess<'de>>(
+    mut map: A,
+    faults: &mut Faults,
+    mut value: impl FnMut(&str, &mut A, &mut Faults) -> Result<(), A::Error>,
+) -> Result<(), A::Error> {
+    while let Some(key) = map.next_key_seed(Key)? {
+        let before = faults.count;
+        value(&key, &mut map, faults)?;
+        faults.locate(before, &key);
+    }
+    Ok(())
 }
 
 /// Declares structs that decode the keys named and skip all others. `[FIELD]` after a type names a
@@ -310,32 +325,31 @@ macro_rules! records {
         #[derive(Default)]
         pub(crate) struct $name<$de> {
             $(pub $field: $type, $(pub $damaged: bool,)?)*
-            /// How many keys it had, known or not.
-            pub keys: usize,
             input: std::marker::PhantomData<&$de ()>,
+        }
+
+        impl<$de> $name<$de> {
+            /// Decodes the value of one key.
+            #[inline]
+            pub fn value<A>(&mut self, key: &str, map: &mut A, faults: &mut Faults) -> Result<(), A::Error>
+            where A: MapAccess<$de> {
+                let _before = faults.count;
+                match key {
+                    $($key => {
+                        map.next_value_seed(Slot(&mut self.$field, faults))?;
+                        $(self.$damaged = faults.count > _before;)?
+                    })*
+                    _ => _ = map.next_value::<serde::de::IgnoredAny>()?,
+                }
+                Ok(())
+            }
         }
 
         impl<$de> Decode<$de> for $name<$de> {
             const WANTED: &'static str = "an object";
 
-            fn map<A: serde::de::MapAccess<$de>>(
-                &mut self,
-                mut map: A,
-                faults: &mut Faults,
-            ) -> Result<(), A::Error> {
-                while let Some(key) = map.next_key_seed(Key)? {
-                    let before = faults.count;
-                    self.keys += 1;
-                    match &*key {
-                        $($key => {
-                            map.next_value_seed(Slot(&mut self.$field, faults))?;
-                            $(self.$damaged = faults.count > before;)?
-                        })*
-                        _ => _ = map.next_value::<serde::de::IgnoredAny>()?,
-                    }
-                    faults.locate(before, &key);
-                }
-                Ok(())
+            fn map<A: MapAccess<$de>>(&mut self, map: A, faults: &mut Faults) -> Result<(), A::Error> {
+                each_key(map, faults, |key, map, faults| self.value(key, map, faults))
             }
         }
     )*};
@@ -343,7 +357,7 @@ macro_rules! records {
 pub(crate) use records;
 
 /// A map's key. YAML's numbers and the like come as they were written.
-pub(crate) struct Key;
+struct Key;
 
 impl<'de> DeserializeSeed<'de> for Key {
     type Value = Text<'de>;

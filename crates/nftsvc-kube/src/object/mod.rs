@@ -1,5 +1,6 @@
 //! Kubernetes objects, cut down to what a proxy needs.
 
+mod check;
 pub(crate) mod decode;
 mod node;
 pub(crate) mod raw;
@@ -10,12 +11,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use nftsvc::Protocol;
 
 use crate::address::parse_network;
-use crate::notice::{Notice, Quoted, Severity};
-use decode::{Fault, Text};
+use crate::notice::Notice;
+use check::Notes;
+use decode::Fault;
 pub(crate) use node::NodeSpec;
+pub(crate) use raw::Audience;
 use raw::Raw;
 pub(crate) use service::{ServicePort, ServiceSpec};
 pub(crate) use slice::{Place, Slice, SliceEndpoint};
@@ -35,7 +37,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 4] = [
+    pub(crate) const ALL: [Self; 4] = [
         Self::Service,
         Self::EndpointSlice,
         Self::Node,
@@ -124,7 +126,7 @@ impl Object {
         let metadata = &raw.metadata;
         let id = match kind {
             Kind::Node | Kind::ServiceCidr => metadata.name.as_ref().into(),
-            Kind::Service | Kind::EndpointSlice => namespaced(raw, &metadata.name),
+            Kind::Service | Kind::EndpointSlice => metadata.id_of(&metadata.name),
         };
         let mut notes = Notes::default();
         let body = match kind {
@@ -174,83 +176,5 @@ impl Object {
     /// The resource version, or the empty text.
     pub fn resource_version(&self) -> &str {
         &self.resource_version
-    }
-}
-
-/// The id of `name` in the namespace of `raw`.
-fn namespaced(raw: &Raw<'_>, name: &str) -> Arc<str> {
-    let namespace = match raw.metadata.namespace.as_ref() {
-        "" => "default",
-        namespace => namespace,
-    };
-    [namespace, "/", name].concat().into()
-}
-
-/// The notices of one object, before they are given its name.
-#[derive(Default)]
-struct Notes(Vec<Notice>);
-
-impl Notes {
-    /// An object with thousands of faults must not flood the log.
-    const LIMIT: usize = 10;
-
-    fn add(&mut self, severity: Severity, text: impl fmt::Display) {
-        match self.0.len() {
-            ..Self::LIMIT => self.0.push(Notice::new(severity, text)),
-            Self::LIMIT => self.0.push(Notice::new(severity, "and more")),
-            _ => {}
-        }
-    }
-
-    fn error(&mut self, text: impl fmt::Display) {
-        self.add(Severity::Error, text);
-    }
-
-    /// The entries of a list that can be parsed. The others are reported.
-    fn each<T>(
-        &mut self,
-        field: &str,
-        list: &[Text<'_>],
-        parse: fn(&str) -> Result<T, String>,
-    ) -> Vec<T> {
-        let parse = |(index, text): (usize, &Text<'_>)| {
-            let report = |cause| self.error(format_args!("{field}[{index}]: {cause}"));
-            parse(text).map_err(report).ok()
-        };
-        list.iter().enumerate().filter_map(parse).collect()
-    }
-}
-
-/// Looks a word up. The first choice is the default.
-fn choose<T: Copy>(word: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let found = choices
-        .iter()
-        .find(|(name, _)| word.is_empty() || word == *name);
-    found.map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-        format!("{} is not one of {}", Quoted(word), names.join(", "))
-    })
-}
-
-const PROTOCOLS: &[(&str, Protocol)] = &[
-    ("TCP", Protocol::Tcp),
-    ("UDP", Protocol::Udp),
-    ("SCTP", Protocol::Sctp),
-];
-
-/// The labels that say which proxy an object is for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Audience {
-    pub headless: bool,
-    pub proxy_name: Option<Box<str>>,
-}
-
-impl Audience {
-    fn new(raw: &Raw<'_>) -> Self {
-        let labels = &raw.metadata.labels;
-        Self {
-            headless: labels.headless.is_some(),
-            proxy_name: labels.proxy_name.as_deref().map(Into::into),
-        }
     }
 }

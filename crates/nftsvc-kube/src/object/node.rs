@@ -2,7 +2,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Notes;
+use super::check::Notes;
 use super::decode::Fault;
 use super::raw::Raw;
 use crate::address::{first_of_each_version, parse_ip, parse_network};

@@ -1,9 +1,32 @@
 //! The fields that we read, borrowed from the input.
 //!
-//! `kind` may come last, so one shape holds the fields of all four kinds and of Lists.
+//! `kind` may come last, so one shape holds the fields of all four kinds.
 
-use super::decode::{Decode, Faults, First, Key, Label, Slot, Text, records};
-use crate::manifest::Items;
+use serde::de::MapAccess;
+
+use super::decode::{Decode, Faults, First, Label, Slot, Text, each_key, records};
+
+/// The labels that say which proxy an object is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Audience {
+    pub headless: bool,
+    pub proxy_name: Option<Box<str>>,
+}
+
+impl Metadata<'_> {
+    /// The id of the object called `name` in this one's namespace.
+    pub fn id_of(&self, name: &str) -> std::sync::Arc<str> {
+        let namespace = Some(&*self.namespace).filter(|it| !it.is_empty());
+        [namespace.unwrap_or("default"), "/", name].concat().into()
+    }
+
+    pub fn audience(&self) -> Audience {
+        Audience {
+            headless: self.labels.headless.is_some(),
+            proxy_name: self.labels.proxy_name.as_deref().map(Into::into),
+        }
+    }
+}
 
 records! {
     struct Raw<'de> {
@@ -15,7 +38,6 @@ records! {
         "addressType" => address_type: Text<'de>,
         "endpoints" => endpoints: Vec<Endpoint<'de>>,
         "ports" => ports: Vec<Port<'de>>,
-        "items" => items: Items<'de> [items_damaged],
     }
 
     struct Metadata<'de> {

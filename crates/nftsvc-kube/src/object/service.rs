@@ -3,11 +3,11 @@ use std::time::Duration;
 
 use nftsvc::{Balancing, IpVersion, Policy, Protocol, Sources};
 
+use super::check::{FirstFault, Notes, PROTOCOLS};
 use super::decode::Fault;
-use super::raw::{Raw, Spec};
-use super::{Audience, Notes, PROTOCOLS, choose};
+use super::raw::{Audience, Raw, Spec};
 use crate::address::{self, VERSIONS, parse_ip, parse_network};
-use crate::notice::Severity;
+use crate::notice::{Severity, choose};
 
 const POLICIES: &[(&str, Policy)] = &[("Cluster", Policy::Cluster), ("Local", Policy::Local)];
 const BALANCINGS: &[(&str, Balancing)] = &[
@@ -49,34 +49,15 @@ pub(crate) struct ServicePort {
     pub node_port: Option<u16>,
 }
 
-/// Keeps the first fault, while the rest of the Service is read for its source ranges.
-struct Verdict(Option<Box<Fault>>);
-
-impl Verdict {
-    fn fail(&mut self, field: impl ToString, cause: impl Into<String>) {
-        self.0
-            .get_or_insert_with(|| Box::new(Fault::new(field.to_string(), cause)));
-    }
-
-    fn check<T>(&mut self, field: impl ToString, result: Result<T, String>) -> Option<T> {
-        result.map_err(|cause| self.fail(field, cause)).ok()
-    }
-
-    fn choose<T: Copy>(&mut self, field: impl ToString, word: &str, choices: &[(&str, T)]) -> T {
-        self.check(field, choose(word, choices))
-            .unwrap_or(choices[0].1)
-    }
-}
-
 impl ServiceSpec {
     pub(super) fn new(raw: &Raw<'_>, fault: Option<Box<Fault>>, notes: &mut Notes) -> Box<Self> {
         let (spec, annotations) = (&raw.spec, &raw.metadata.annotations);
-        let mut verdict = Verdict(fault);
-        verdict.choose("spec.type", &spec.service_type, TYPES);
-        let cluster_ips = cluster_ips(spec, &mut verdict);
-        let ports = ports(spec, &mut verdict);
-        let affinity = affinity(spec, &mut verdict);
-        let mut policy = |field, word| verdict.choose(field, word, POLICIES);
+        let mut fault = FirstFault(fault);
+        fault.choose("spec.type", &spec.service_type, TYPES);
+        let cluster_ips = cluster_ips(spec, &mut fault);
+        let ports = ports(spec, &mut fault);
+        let affinity = affinity(spec, &mut fault);
+        let mut policy = |field, word| fault.choose(field, word, POLICIES);
         let internal_policy = policy("spec.internalTrafficPolicy", &spec.internal_policy);
         let external_policy = policy("spec.externalTrafficPolicy", &spec.external_policy);
 
@@ -90,7 +71,7 @@ impl ServiceSpec {
         let mut external_ips = notes.each("spec.externalIPs", &spec.external_ips, parse_ip);
         external_ips.retain(served);
         let mut ingress = ingress_ips(raw, notes);
-        if verdict.0.is_none() {
+        if fault.0.is_none() {
             ingress.retain(served);
             // Such an address looks like IPv6, so its author would not expect it to be ignored.
             let ingress = raw.status.load_balancer.ingress.iter().map(|it| &it.ip);
@@ -109,21 +90,21 @@ impl ServiceSpec {
         }
         let checked = spec.service_type == "LoadBalancer" && external_policy == Policy::Local;
         Box::new(Self {
-            audience: Audience::new(raw),
+            audience: raw.metadata.audience(),
             dns_only: spec.service_type == "ExternalName"
                 || spec.cluster_ip == "None"
                 || spec.cluster_ips.first().is_some_and(|ip| ip == "None"),
             skip,
             cluster_ips,
             external_ips: external_ips.into(),
-            ingress: guard(ingress, spec, verdict.0.is_some(), notes),
+            ingress: guard(ingress, spec, fault.0.is_some(), notes),
             ports,
             internal_policy,
             external_policy,
             affinity,
             balancing,
             health_check_port: Some(spec.health_check_port).filter(|&port| checked && port != 0),
-            fault: verdict.0,
+            fault: fault.0,
         })
     }
 }
@@ -135,43 +116,43 @@ fn annotation<T: Copy>(key: &str, word: Option<&str>, all: &[(&str, T)], notes: 
     })
 }
 
-fn cluster_ips(spec: &Spec<'_>, verdict: &mut Verdict) -> Box<[IpAddr]> {
+fn cluster_ips(spec: &Spec<'_>, fault: &mut FirstFault) -> Box<[IpAddr]> {
     let first = (!spec.cluster_ip.is_empty())
-        .then(|| verdict.check("spec.clusterIP", parse_ip(&spec.cluster_ip)))
+        .then(|| fault.check("spec.clusterIP", parse_ip(&spec.cluster_ip)))
         .flatten();
     let listed = spec.cluster_ips.iter().filter(|text| !text.is_empty());
     let mut ips = Vec::with_capacity(spec.cluster_ips.len().max(1));
-    ips.extend(listed.filter_map(|text| verdict.check("spec.clusterIPs", parse_ip(text))));
+    ips.extend(listed.filter_map(|text| fault.check("spec.clusterIPs", parse_ip(text))));
     match (first, &ips[..]) {
-        (None, []) => verdict.fail(
+        (None, []) => fault.fail(
             "spec.clusterIP",
             "there is no cluster IP: the API server assigns one, so read the Service from the \
              cluster or write one in",
         ),
         (Some(first), []) => ips.push(first),
-        (Some(first), [listed, ..]) if first != *listed => verdict.fail(
+        (Some(first), [listed, ..]) if first != *listed => fault.fail(
             "spec.clusterIPs",
             format!("it begins with {listed}, but spec.clusterIP is {first}"),
         ),
         (_, [_]) => {}
         (_, [one, other]) if one.is_ipv4() != other.is_ipv4() => {}
-        _ => verdict.fail("spec.clusterIPs", "more than one address of a family"),
+        _ => fault.fail("spec.clusterIPs", "more than one address of a family"),
     }
     ips.into()
 }
 
-fn ports(spec: &Spec<'_>, verdict: &mut Verdict) -> Box<[ServicePort]> {
+fn ports(spec: &Spec<'_>, fault: &mut FirstFault) -> Box<[ServicePort]> {
     if spec.ports.is_empty() {
-        verdict.fail("spec.ports", "there is no port");
+        fault.fail("spec.ports", "there is no port");
     }
     let ports = spec.ports.iter().enumerate().map(|(index, port)| {
         if port.number == 0 {
-            verdict.fail(format_args!("spec.ports[{index}].port"), "missing or 0");
+            fault.fail(format_args!("spec.ports[{index}].port"), "missing or 0");
         }
         let field = format_args!("spec.ports[{index}].protocol");
         ServicePort {
             name: port.name.as_ref().into(),
-            protocol: verdict.choose(field, &port.protocol, PROTOCOLS),
+            protocol: fault.choose(field, &port.protocol, PROTOCOLS),
             number: port.number,
             node_port: Some(port.node_port).filter(|&port| port != 0),
         }
@@ -182,22 +163,22 @@ fn ports(spec: &Spec<'_>, verdict: &mut Verdict) -> Box<[ServicePort]> {
         names.sort_unstable();
         if names.windows(2).any(|pair| pair[0] == pair[1]) {
             let cause = "two ports have the same name, by which endpoints are matched to them";
-            verdict.fail("spec.ports", cause);
+            fault.fail("spec.ports", cause);
         }
     }
     ports
 }
 
-fn affinity(spec: &Spec<'_>, verdict: &mut Verdict) -> Option<Duration> {
+fn affinity(spec: &Spec<'_>, fault: &mut FirstFault) -> Option<Duration> {
     let kinds = &[("None", false), ("ClientIP", true)];
-    if !verdict.choose("spec.sessionAffinity", &spec.affinity, kinds) {
+    if !fault.choose("spec.sessionAffinity", &spec.affinity, kinds) {
         return None;
     }
     let seconds = spec.affinity_config.client_ip.timeout_seconds;
     let seconds = seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
     if !(1..=86_400).contains(&seconds) {
         let field = "spec.sessionAffinityConfig.clientIP.timeoutSeconds";
-        verdict.fail(field, format!("{seconds} is not from 1 to 86400"));
+        fault.fail(field, format!("{seconds} is not from 1 to 86400"));
     }
     Some(Duration::from_secs(seconds.unsigned_abs()))
 }

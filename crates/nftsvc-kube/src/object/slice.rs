@@ -4,11 +4,12 @@ use std::time::SystemTime;
 
 use nftsvc::{IpVersion, Protocol, Readiness};
 
+use super::check::{FirstFault, Notes, PROTOCOLS};
 use super::decode::Fault;
-use super::raw::{self, Raw};
-use super::{Audience, Notes, PROTOCOLS, choose, namespaced};
+use super::raw::{self, Audience, Raw};
 use crate::address::parse_ip;
 use crate::limits;
+use crate::notice::choose;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Slice {
@@ -53,47 +54,36 @@ pub(crate) struct Hints {
 }
 
 impl Slice {
-    pub(super) fn new(
-        raw: &Raw<'_>,
-        mut fault: Option<Box<Fault>>,
-        notes: &mut Notes,
-    ) -> Box<Self> {
-        let mut fail = |field: String, cause| {
-            fault.get_or_insert_with(|| Box::new(Fault::new(field, cause)));
-        };
-        let version = match raw.address_type.as_ref() {
-            "IPv4" => Some(IpVersion::V4),
-            "IPv6" => Some(IpVersion::V6),
-            "" | "FQDN" => None,
-            other => {
-                let cause = choose(other, &[("IPv4", ()), ("IPv6", ()), ("FQDN", ())]).err();
-                fail("addressType".into(), cause.unwrap_or_default());
-                None
-            }
-        };
+    pub(super) fn new(raw: &Raw<'_>, fault: Option<Box<Fault>>, notes: &mut Notes) -> Box<Self> {
+        let mut fault = FirstFault(fault);
+        let (v4, v6) = (Some(IpVersion::V4), Some(IpVersion::V6));
+        let types = [("IPv4", v4), ("IPv6", v6), ("FQDN", None)];
+        let given = Some(&raw.address_type).filter(|word| !word.is_empty());
+        let version = given.and_then(|word| fault.check("addressType", choose(word, &types))?);
         let mut ports = Vec::with_capacity(raw.ports.len());
         for (index, port) in raw.ports.iter().enumerate() {
-            match choose(&port.protocol, PROTOCOLS) {
-                Ok(_) if port.number == 0 => {}
-                Ok(protocol) => ports.push(SlicePort {
-                    name: port.name.as_ref().into(),
-                    protocol,
-                    number: port.number,
-                }),
-                Err(cause) => fail(format!("ports[{index}].protocol"), cause),
-            }
+            let field = format_args!("ports[{index}].protocol");
+            let protocol = fault.check(field, choose(&port.protocol, PROTOCOLS));
+            ports.extend(
+                protocol
+                    .filter(|_| port.number != 0)
+                    .map(|protocol| SlicePort {
+                        name: port.name.as_ref().into(),
+                        protocol,
+                        number: port.number,
+                    }),
+            );
         }
-
         if let Some(index) = raw.endpoints.iter().position(has_too_many_hints) {
             let (count, bytes) = (limits::HINTS, limits::HINT_BYTES);
             let cause = format!("over the limit of {count} names or {bytes} bytes");
-            fail(format!("endpoints[{index}].hints"), cause);
+            fault.fail(format!("endpoints[{index}].hints"), cause);
         }
 
         let service_name = &raw.metadata.labels.service_name;
         let named = raw.address_type == "FQDN";
-        let owner = (!service_name.is_empty() && !named).then(|| namespaced(raw, service_name));
-        let unused = owner.is_none() || ports.is_empty() || fault.is_some();
+        let owner = (!service_name.is_empty() && !named).then(|| raw.metadata.id_of(service_name));
+        let unused = owner.is_none() || ports.is_empty() || fault.0.is_some();
         let listed = if unused { &[] } else { &raw.endpoints[..] };
         let mut node_names = String::with_capacity(listed.iter().map(|e| e.node_name.len()).sum());
         let mut endpoints = Vec::with_capacity(listed.len());
@@ -110,12 +100,12 @@ impl Slice {
         let time = raw.metadata.annotations.trigger_time.as_ref();
         let time = time.and_then(|text| text.parse::<jiff::Timestamp>().ok());
         Box::new(Self {
-            audience: Audience::new(raw),
+            audience: raw.metadata.audience(),
             owner,
             ports: ports.into(),
             endpoints: endpoints.into(),
             trigger: version.zip(time.map(Into::into)),
-            fault: fault.filter(|_| !named),
+            fault: fault.0.filter(|_| !named),
             node_names,
         })
     }

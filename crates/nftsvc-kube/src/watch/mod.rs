@@ -52,12 +52,6 @@ use crate::object::Kind;
 pub use client::{ApiServer, ConnectError, Request};
 use follow::{Event, Follower};
 
-const KINDS: [Kind; 4] = [
-    Kind::Node,
-    Kind::ServiceCidr,
-    Kind::Service,
-    Kind::EndpointSlice,
-];
 /// A steady stream of events holds an update back for no longer than this.
 const LONGEST_GATHERING: Duration = Duration::from_millis(10);
 
@@ -77,7 +71,7 @@ pub struct Watcher {
 /// What [`Watcher::update`] did.
 #[derive(Clone, Debug, Default)]
 pub struct Update {
-    changes: [usize; KINDS.len()],
+    changes: [usize; Kind::ALL.len()],
 }
 
 impl Update {
@@ -94,13 +88,13 @@ impl Watcher {
         let client = server.connect().await?;
         let (sender, events) = mpsc::channel(256);
         let mut followers = JoinSet::new();
-        for kind in KINDS {
+        for kind in Kind::ALL {
             let follower = Follower::new(kind, cluster, client.clone(), sender.clone());
             followers.spawn(follower.run());
         }
         Ok(Self {
             events,
-            unlisted: KINDS.into(),
+            unlisted: Kind::ALL.into(),
             update: None,
             _followers: followers,
         })

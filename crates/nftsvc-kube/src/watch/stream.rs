@@ -9,8 +9,8 @@ use serde::de::{DeserializeOwned, DeserializeSeed, IgnoredAny};
 use serde_json::value::RawValue;
 use tower::BoxError;
 
-use crate::object::OfKind;
-use crate::{Kind, Object, limits};
+use crate::limits;
+use crate::object::{Kind, Object, OfKind};
 
 /// Far above what etcd stores.
 const LARGEST_OBJECT: usize = 16 * limits::CONFIG_BYTES;
