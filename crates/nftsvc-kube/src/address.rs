@@ -17,18 +17,14 @@ pub(crate) fn parse_ip(text: &str) -> Result<IpAddr, String> {
     ip.ok_or_else(|| format!("{} is not an IP address", Quoted(text)))
 }
 
-/// One pass, as a large cluster has hundreds of thousands of these.
+/// Unlike the standard parser, this accepts leading zeros. It makes one pass, for speed.
 fn parse_v4(text: &str) -> Option<Ipv4Addr> {
     let (mut address, mut dots, mut octet) = (0u32, 0, None::<u8>);
     for byte in text.bytes() {
         match byte {
             b'0'..=b'9' => {
-                octet = Some(
-                    octet
-                        .unwrap_or(0)
-                        .checked_mul(10)?
-                        .checked_add(byte - b'0')?,
-                )
+                let tens = octet.unwrap_or(0).checked_mul(10)?;
+                octet = Some(tens.checked_add(byte - b'0')?);
             }
             b'.' if dots < 3 => {
                 (address, dots) = (address << 8 | u32::from(octet.take()?), dots + 1)
@@ -43,11 +39,8 @@ pub(crate) fn parse_network(text: &str) -> Result<IpNet, String> {
     let parse = || {
         let (address, length) = text.split_once('/')?;
         let ip = parse_ip(address).ok()?;
-        let mapped_bits = if ip.is_ipv4() && address.contains(':') {
-            96
-        } else {
-            0
-        };
+        let is_mapped = ip.is_ipv4() && address.contains(':');
+        let mapped_bits = if is_mapped { 96 } else { 0 };
         let length = length.trim().parse::<u8>().ok()?.checked_sub(mapped_bits)?;
         Some(IpNet::new(ip, length).ok()?.trunc())
     };

@@ -10,7 +10,7 @@ use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{Budget, Error as YamlError, NonFiniteFloatPolicy, Options};
 
 use crate::limits;
-use crate::notice::{Notice, Severity};
+use crate::notice::Notice;
 
 /// A file that cannot be used at all. It prints the position, where there is one, and the cause.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,17 +19,14 @@ pub struct ReadError(Notice);
 
 impl ReadError {
     pub(crate) fn new(text: impl std::fmt::Display) -> Self {
-        Self(Notice::new(Severity::Error, text))
+        Self(Notice::error(text))
     }
 
     pub(crate) fn check_size(bytes: usize, limit: usize, what: &str) -> Result<(), Self> {
-        if bytes > limit {
-            let limit = limit >> 20;
-            return Err(Self::new(format_args!(
-                "{what} is over the limit of {limit} MiB"
-            )));
-        }
-        Ok(())
+        let cause = format_args!("{what} is over the limit of {} MiB", limit >> 20);
+        (bytes <= limit)
+            .then_some(())
+            .ok_or_else(|| Self::new(cause))
     }
 }
 
@@ -90,10 +87,8 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     ReadError::check_size(text.len(), limits::YAML_BYTES, "a YAML file")?;
     // A crash can leave NUL bytes in place of data, and the parser may take one for the end.
     if let Some(at) = text.find('\0') {
-        let line = line_of(text, at);
-        return Err(ReadError::new(format_args!(
-            "invalid YAML: a NUL byte at line {line}"
-        )));
+        let cause = format!("invalid YAML: a NUL byte at line {}", line_of(text, at));
+        return Err(ReadError::new(cause));
     }
     // The parser would take seconds to count this far.
     let markers = text.lines().filter_map(|line| line.strip_prefix("---"));
@@ -122,9 +117,8 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
     serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
         if let Some(limit) = yaml_limit(&error) {
-            let line = error
-                .location()
-                .map(|at| format!(", at line {}", at.line()));
+            let line = error.location().map(|at| at.line());
+            let line = line.map(|line| format!(", at line {line}"));
             return ReadError::new(limit + &line.unwrap_or_default());
         }
         let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);

@@ -10,10 +10,10 @@ pub(crate) const YAML_BYTES: usize = 256 << 20;
 /// Bytes in a configuration file. A ConfigMap holds 1 MiB.
 pub const CONFIG_BYTES: usize = 4 << 20;
 
-/// Values of ConfigMaps that mention the configuration's kind. Each is read as a file of its own.
+/// ConfigMap values that mention `KubeProxyConfiguration`. Each is parsed with fresh YAML limits.
 pub(crate) const CONFIG_CANDIDATES: usize = 4;
 
-/// Levels of nesting in YAML. In JSON it is 127, and what we skip may be deeper.
+/// Levels of nesting in YAML. In JSON it is 127, which values that we ignore may exceed.
 pub(crate) const YAML_DEPTH: usize = 64;
 
 /// Values that the aliases of one YAML file may expand to.
@@ -28,7 +28,7 @@ pub(crate) const OBJECTS: usize = 1_000_000;
 /// Entries in all the lists that we read of one object: its endpoints, addresses, ports and so on.
 pub(crate) const LIST_ENTRIES: usize = 500_000;
 
-/// Hints of one endpoint, which each port of its Service copies. Kubernetes allows 16.
+/// Hints of one endpoint. They are copied for each port of its Service. Kubernetes allows 16.
 pub(crate) const HINTS: usize = 32;
 
 /// Bytes in the names of those hints.

@@ -4,8 +4,8 @@ use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, Se
 
 use crate::document::{self, ReadError};
 use crate::limits;
-use crate::notice::{Notice, Quoted, Severity, some_of};
-use crate::object::decode::{Decode, Fault, Faults, Slot, each_key};
+use crate::notice::{Notice, Quoted, some_of};
+use crate::object::decode::{Decode, Fault, Faults, InPlace, each_key};
 use crate::object::raw::Raw;
 use crate::object::{Kind, Object};
 
@@ -21,8 +21,10 @@ pub struct Manifest {
 
 /// Reads JSON or YAML: objects, Lists of them, and any number of documents.
 ///
-/// Bad syntax fails the file, and so does a document that is not a Kubernetes object. A bad value
-/// costs only its object, and is reported by the [`Cluster`](crate::Cluster) that gets it.
+/// # Errors
+///
+/// If the syntax is bad, a document is not a Kubernetes object, or the file is over a [limit](limits).
+/// A bad value costs only its object, and is reported by the [`Cluster`](crate::Cluster) that gets it.
 pub fn read_objects(bytes: &[u8]) -> Result<Manifest, ReadError> {
     let mut all = Found::default();
     for (index, Document(found)) in document::parse(bytes)?.into_iter().enumerate() {
@@ -30,19 +32,19 @@ pub fn read_objects(bytes: &[u8]) -> Result<Manifest, ReadError> {
         all.append(found.map_err(refuse)?);
     }
     let mut notices = Vec::new();
-    if let Some(first) = all.first_stray {
-        let text = match all.strays - 1 {
+    if let Some(first) = all.first_unidentified {
+        let text = match all.unidentified - 1 {
             0 => first,
             more => format!("{first} (and {more} more that cannot be identified)"),
         };
-        notices.push(Notice::new(Severity::Error, text));
+        notices.push(Notice::error(text));
     }
     if !all.legacy.is_empty() {
         let names = some_of(all.legacy.iter().map(String::as_str));
         let text = format_args!(
             "Endpoints {names}: this legacy kind is ignored; endpoints come from EndpointSlices"
         );
-        notices.push(Notice::new(Severity::Warning, text));
+        notices.push(Notice::warning(text));
     }
     Ok(Manifest {
         objects: all.objects,
@@ -55,9 +57,9 @@ struct Found {
     objects: Vec<Object>,
     /// Names of Endpoints objects.
     legacy: Vec<String>,
-    /// Items that cannot be told apart from others, for want of a kind or a name.
-    strays: usize,
-    first_stray: Option<String>,
+    /// How many items lack a usable kind or name, and the message for the first.
+    unidentified: usize,
+    first_unidentified: Option<String>,
 }
 
 impl Found {
@@ -68,13 +70,14 @@ impl Found {
             self.objects.append(&mut other.objects);
         }
         self.legacy.append(&mut other.legacy);
-        self.strays += other.strays;
-        self.first_stray = self.first_stray.take().or(other.first_stray);
+        self.unidentified += other.unidentified;
+        self.first_unidentified = self.first_unidentified.take().or(other.first_unidentified);
     }
 
-    fn stray(&mut self, text: std::fmt::Arguments<'_>) {
-        self.strays += 1;
-        self.first_stray.get_or_insert_with(|| text.to_string());
+    fn reject(&mut self, text: std::fmt::Arguments<'_>) {
+        self.unidentified += 1;
+        self.first_unidentified
+            .get_or_insert_with(|| text.to_string());
     }
 
     /// Takes an object whose kind is known.
@@ -83,27 +86,26 @@ impl Found {
         if let Some(item_kind) = raw.kind.strip_suffix("List") {
             let mut items = std::mem::take(&mut item.items);
             if !is_list_for_us(raw) {
-                // It may be a custom resource, with `items` of any shape. Those that tell their
-                // kind still count, as in a ResourceList.
+                // A custom resource's kind may end in List too, and its `items` may be anything. So
+                // report nothing, but keep items that have a kind, as those of a ResourceList do.
                 items.kindless.retain(|_| item_kind == "Endpoints");
-                (items.found.strays, items.found.first_stray) = (0, None);
+                (items.found.unidentified, items.found.first_unidentified) = (0, None);
             } else if let (true, Some(fault)) = (item.items_damaged, fault) {
-                self.stray(format_args!("{}: {fault}", raw.kind));
+                self.reject(format_args!("{}: {fault}", raw.kind));
             }
             items.finish(&raw.api_version, item_kind, self);
         } else if let Some(kind) = Kind::find(&raw.api_version, &raw.kind) {
             match (raw.metadata.name.is_empty(), fault) {
                 (false, fault) => self.objects.push(Object::new(kind, raw, fault)),
-                (true, Some(fault)) => self.stray(format_args!("{kind} without a name: {fault}")),
-                (true, None) => self.stray(format_args!("{kind}: metadata.name is missing")),
+                (true, Some(fault)) => self.reject(format_args!("{kind} without a name: {fault}")),
+                (true, None) => self.reject(format_args!("{kind}: metadata.name is missing")),
             }
         } else if raw.kind == "Endpoints" {
             self.legacy.push(raw.metadata.name.to_string());
         } else if let Some(kind) = Kind::misspelt(raw) {
             let (name, given) = (Quoted(&raw.metadata.name), Quoted(&raw.kind));
-            self.stray(format_args!(
-                "item {name}: kind {given} is not written as {kind}"
-            ));
+            let text = format_args!("item {name}: kind {given} is not written as {kind}");
+            self.reject(text);
         }
     }
 }
@@ -133,7 +135,7 @@ impl<'de> Decode<'de> for Item<'de> {
                 return self.raw.value(key, map, faults);
             }
             let before = faults.count;
-            map.next_value_seed(Slot(&mut self.items, faults))?;
+            map.next_value_seed(InPlace(&mut self.items, faults))?;
             self.items_damaged = faults.count > before;
             Ok(())
         })
@@ -149,20 +151,21 @@ struct Items<'de> {
 }
 
 impl Items<'_> {
-    fn finish(mut self, api_version: &str, kind: &str, into: &mut Found) {
+    /// Gives the items without a kind that of their List.
+    fn finish(self, api_version: &str, kind: &str, into: &mut Found) {
+        let mut found = self.found;
         for (mut item, fault) in self.kindless {
             let raw = &mut item.raw;
             if kind.is_empty() {
                 let name = Quoted(&raw.metadata.name);
-                self.found
-                    .stray(format_args!("item {name}: kind is missing"));
+                found.reject(format_args!("item {name}: kind is missing"));
             } else {
                 raw.api_version = api_version.to_owned().into();
                 raw.kind = kind.to_owned().into();
-                self.found.take(&mut item, fault);
+                found.take(&mut item, fault);
             }
         }
-        into.append(self.found);
+        into.append(found);
     }
 }
 
@@ -170,26 +173,24 @@ impl<'de> Decode<'de> for Items<'de> {
     const WANTED: &'static str = "a list";
 
     fn list<A: SeqAccess<'de>>(&mut self, mut list: A, _: &mut Faults) -> Result<(), A::Error> {
-        for index in 0..=limits::OBJECTS {
+        let (found, limit) = (&mut self.found, limits::OBJECTS);
+        for index in 0..=limit {
             let (mut item, mut faults) = (Item::default(), Faults::default());
-            let Some(()) = list.next_element_seed(Slot(&mut item, &mut faults))? else {
+            let Some(()) = list.next_element_seed(InPlace(&mut item, &mut faults))? else {
                 return Ok(());
             };
             if !item.raw.kind.is_empty() {
-                self.found.take(&mut item, faults.first);
+                found.take(&mut item, faults.first);
             } else if !item.raw.metadata.name.is_empty() {
                 self.kindless.push((item, faults.first));
             } else if let Some(fault) = faults.first {
-                self.found.stray(format_args!("items[{index}]: {fault}"));
+                found.reject(format_args!("items[{index}]: {fault}"));
             } else if item.has_keys {
-                self.found
-                    .stray(format_args!("items[{index}]: there is no kind or name"));
+                found.reject(format_args!("items[{index}]: there is no kind or name"));
             }
         }
-        let limit = limits::OBJECTS;
-        Err(A::Error::custom(format_args!(
-            "a List has more items than the limit of {limit}"
-        )))
+        let cause = format_args!("a List has more items than the limit of {limit}");
+        Err(A::Error::custom(cause))
     }
 }
 
@@ -215,7 +216,7 @@ struct Document(Result<Found, String>);
 impl<'de> Deserialize<'de> for Document {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let (mut top, mut faults) = (Top::default(), Faults::default());
-        Slot(&mut top, &mut faults).deserialize(deserializer)?;
+        InPlace(&mut top, &mut faults).deserialize(deserializer)?;
         let (mut item, mut found) = (top.0, Found::default());
         Ok(Self(match (item.raw.kind.is_empty(), faults.first) {
             (true, Some(fault)) if !item.has_keys => Err(fault.to_string()),

@@ -27,7 +27,15 @@ impl Notice {
         Self { severity, text }
     }
 
-    /// The same, said of `subject`.
+    pub(crate) fn error(text: impl fmt::Display) -> Self {
+        Self::new(Severity::Error, text)
+    }
+
+    pub(crate) fn warning(text: impl fmt::Display) -> Self {
+        Self::new(Severity::Warning, text)
+    }
+
+    /// The same notice, with `subject` in front of its text.
     pub(crate) fn about(&self, subject: impl fmt::Display) -> Self {
         Self::new(self.severity, format_args!("{subject}: {}", self.text))
     }

@@ -14,18 +14,18 @@ use nftsvc::{Config, IpVersion, Masquerade};
 
 use crate::config::ProxyConfig;
 use crate::manifest::Manifest;
-use crate::notice::{Notice, Severity};
+use crate::notice::Notice;
 use crate::object::{Audience, Body, Kind, NodeSpec, Object, ServiceSpec, Slice};
 
-/// Most embedders never ask for them.
+/// Bounds memory in a program that never calls [`Cluster::take_trigger_times`].
 const MOST_TRIGGER_TIMES: usize = 1 << 16;
 
 type Map<T> = IndexMap<Arc<str>, T, RandomState>;
 
 /// What one node knows of its cluster, and the Services and [`Config`] that follow from it.
 ///
-/// Putting or deleting an object, and building a Service, cost what that object and its Service
-/// are, whatever the size of the cluster.
+/// The time to put or delete an object, or to build a Service, depends on that object and its
+/// Service, and not on the size of the cluster.
 ///
 /// ```
 /// use nftsvc_kube::{Cluster, Kind, ProxyConfig, read_objects};
@@ -57,7 +57,7 @@ pub struct Cluster {
     slices: Map<Box<Slice>>,
     /// The cluster IPs of the Services that are skipped.
     skipped: BTreeMap<Arc<str>, Vec<IpNet>>,
-    /// The Services in files that are not served, as their slices are no strays.
+    /// Services in files that we do not serve, so that `unmatched` does not warn of their slices.
     unserved: BTreeSet<Arc<str>>,
 
     changed: IndexSet<Arc<str>, RandomState>,
@@ -166,7 +166,7 @@ impl Cluster {
             };
             if self.put(object) && known {
                 let text = format_args!("{kind} {id} is given twice, and the later one counts");
-                self.notices.push(Notice::new(Severity::Warning, text));
+                self.notices.push(Notice::warning(text));
             }
             if kind == Kind::Service && !self.serves(&id) {
                 self.unserved.insert(id);
@@ -200,12 +200,9 @@ impl Cluster {
         let ids: Vec<Arc<str>> = match kind {
             Kind::Node => self.other_nodes.iter().cloned().chain(own).collect(),
             Kind::ServiceCidr => self.cidrs.keys().cloned().collect(),
-            Kind::Service => self
-                .services
-                .keys()
-                .chain(self.skipped.keys())
-                .cloned()
-                .collect(),
+            Kind::Service => {
+                Vec::from_iter(self.services.keys().chain(self.skipped.keys()).cloned())
+            }
             Kind::EndpointSlice => self.slices.keys().cloned().collect(),
         };
         let gone = ids.iter().filter(|id| !keep(id));
@@ -233,9 +230,9 @@ impl Cluster {
         std::mem::take(&mut self.notices)
     }
 
-    /// When the causes of the slice changes since the last call happened, by the slices' own
-    /// account. Those from before this `Cluster` was made are left out, and so are all but the first
-    /// 65,536.
+    /// For the slices that changed since the last call, when the pod or Service change behind each
+    /// happened (the annotation `last-change-trigger-time`). Times from before this `Cluster` was made
+    /// are left out, and so are all but the first 65,536.
     pub fn take_trigger_times(&mut self) -> Vec<(IpVersion, SystemTime)> {
         std::mem::take(&mut self.trigger_times)
     }
@@ -252,7 +249,7 @@ impl Cluster {
         }
     }
 
-    /// A slice that somebody wrote by hand need not repeat its Service's label.
+    /// Whether the labels address this proxy. A hand-written slice may omit its Service's proxy name.
     fn is_ours(&self, audience: &Audience, may_omit_name: bool) -> bool {
         let omitted = may_omit_name && audience.proxy_name.is_none();
         !audience.headless && (omitted || audience.proxy_name == self.proxy_name)
@@ -292,10 +289,10 @@ impl Cluster {
         let old_owner = old.as_ref().and_then(|old| old.owner.clone());
         if let Some(slice) = &mut new {
             slice.place(&self.node_name);
-            // The fault may be in the very label that names the Service.
+            // If the label that names the Service is unreadable, the slice stays with its former one.
             if let (None, Some(fault)) = (&slice.owner, &slice.fault) {
                 let text = format_args!("EndpointSlice {id}: {fault}");
-                self.notices.push(Notice::new(Severity::Error, text));
+                self.notices.push(Notice::error(text));
                 slice.owner.clone_from(&old_owner);
             }
         }

@@ -24,13 +24,10 @@ impl Cluster {
             _ if self.pod_networks().is_empty() => Pods::Unknown,
             _ => Pods::Networks(self.pod_networks().to_vec()),
         };
-        // The unassigned addresses of a ServiceCIDR are the default proxy's to drop.
+        // Only the default proxy drops a ServiceCIDR's unassigned addresses: a named one sees too few.
         let cidrs = self.cidrs.values().filter(|_| self.proxy_name.is_none());
-        let left_alone = self
-            .skipped
-            .values()
-            .flatten()
-            .chain(self.base.left_alone());
+        let skipped = self.skipped.values().flatten();
+        let left_alone = skipped.chain(self.base.left_alone());
         let config = (self.base.clone())
             .node(self.addresses().into_iter().fold(node, Node::address))
             .pods(pods)
@@ -117,23 +114,18 @@ impl Cluster {
             // An endpoint that is on a node of our name shows that the name is right.
             let mut endpoints = self.slices.values().flat_map(|slice| &slice.endpoints);
             let name_known = endpoints.any(|endpoint| endpoint.place == Place::Here);
-            self.services.iter().find_map(|(id, entry)| {
-                Some(format!(
-                    "Service {id} {}",
-                    self.need_of_node(entry, name_known)?
-                ))
-            })?
+            let need = |(id, entry)| Some((id, self.need_of_node(entry, name_known)?));
+            let (id, need) = self.services.iter().find_map(need)?;
+            format!("Service {id} {need}")
         };
-        let seen = match self.other_nodes.len() {
+        let others = self.other_nodes.iter().map(|name| &**name);
+        let seen = match others.len() {
             0 => "no other Node was seen".into(),
-            _ => format!(
-                "the Nodes are {}",
-                some_of(self.other_nodes.iter().map(|n| &**n))
-            ),
+            _ => format!("the Nodes are {}", some_of(others)),
         };
         let name = Quoted(&self.node_name);
         let text = format_args!("no usable Node is named {name}, and {reason}; {seen}");
-        Some(Notice::new(Severity::Error, text))
+        Some(Notice::error(text))
     }
 
     fn need_of_node(&self, entry: &Entry, name_known: bool) -> Option<&'static str> {
@@ -180,7 +172,7 @@ impl Cluster {
     }
 }
 
-/// The version that a list of one version's networks leaves out.
+/// The other IP version, if all the networks are of one.
 fn unmentioned(networks: &[IpNet]) -> impl Iterator<Item = IpVersion> {
     let missing = move |&version: &IpVersion| !networks.is_empty() && !mentions(networks, version);
     VERSIONS.into_iter().filter(missing)

@@ -9,7 +9,7 @@ use nftsvc::{
 
 use super::{Cluster, Entry};
 use crate::limits;
-use crate::notice::{Notice, Severity, some_of};
+use crate::notice::{Notice, some_of};
 use crate::object::decode::Fault;
 use crate::object::{Place, ServicePort, ServiceSpec, Slice, SliceEndpoint};
 
@@ -37,7 +37,7 @@ impl Cluster {
         });
         let (total, limit) = (sizes.sum::<usize>(), limits::CLUSTER_ENTRIES);
         let text = format_args!("the Services have {total} {ENTRIES}, over the limit of {limit}");
-        (total > limit).then(|| Notice::new(Severity::Error, text))
+        (total > limit).then(|| Notice::error(text))
     }
 
     /// The port on which a load balancer asks whether this node has endpoints of the Service.
@@ -108,7 +108,7 @@ impl Cluster {
         entry.slices.iter().filter_map(slice)
     }
 
-    /// What the slices offer, sorted by port. Without one of them, the Service could look empty.
+    /// The slices' endpoints, sorted by port. One invalid slice fails all, as the rest could be empty.
     fn offers<'a>(&'a self, entry: &'a Entry) -> Result<Vec<Offer<'a>>, Fault> {
         let mut offers = Vec::new();
         for (id, slice) in self.slices_of(entry) {
@@ -132,13 +132,13 @@ impl Cluster {
         let warn = |what: &str, ids: Vec<&str>| {
             let names = some_of(ids.iter().copied());
             let text = format_args!("{what}: {names}");
-            (!ids.is_empty()).then(|| Notice::new(Severity::Warning, text))
+            (!ids.is_empty()).then(|| Notice::warning(text))
         };
         let unknown = self.services.iter().filter(|(_, it)| it.spec.is_none());
         let owners = unknown.map(|(id, _)| &**id).filter(absent).collect();
         let skipped = self.skip.iter().map(String::as_str).filter(absent);
         let all = self.services.iter();
-        let askew = all.filter(|(_, entry)| self.has_unmatched_port(entry));
+        let mismatched = all.filter(|(_, entry)| self.has_unmatched_port(entry));
         let warnings = [
             warn(
                 "EndpointSlices belong to Services that are not in the input",
@@ -147,7 +147,7 @@ impl Cluster {
             warn("Services to skip are not in the input", skipped.collect()),
             warn(
                 "Services have a port whose name and protocol match none in their EndpointSlices",
-                askew.map(|(id, _)| &**id).collect(),
+                mismatched.map(|(id, _)| &**id).collect(),
             ),
         ];
         warnings.into_iter().flatten().collect()
@@ -187,34 +187,28 @@ impl Cluster {
 
     fn port(&self, spec: &ServiceSpec, port: &ServicePort, offers: &[Offer<'_>]) -> Port {
         let inside = spec.cluster_ips.iter().map(|&ip| Frontend::cluster_ip(ip));
-        let outside = balancers(spec)
-            .chain(
-                spec.external_ips
-                    .iter()
-                    .map(|&ip| Frontend::external_ip(ip)),
-            )
-            .chain(port.node_port.map(Frontend::node_port));
+        let external = spec
+            .external_ips
+            .iter()
+            .map(|&ip| Frontend::external_ip(ip));
+        let node_port = port.node_port.map(Frontend::node_port);
+        let outside = balancers(spec).chain(external).chain(node_port);
         let frontends = inside
             .map(|frontend| frontend.policy(spec.internal_policy))
             .chain(outside.map(|frontend| frontend.policy(spec.external_policy)));
-        let built = Port::new(port.protocol, port.number).name(&port.name);
-        matching(offers, port)
-            .iter()
-            .fold(built.frontends(frontends), |built, offer| {
-                built.endpoints(
-                    offer
-                        .endpoints
-                        .iter()
-                        .map(|each| self.endpoint(each, offer.number)),
-                )
-            })
+        let mut built = Port::new(port.protocol, port.number).name(&port.name);
+        for offer in matching(offers, port) {
+            let endpoints = offer.endpoints.iter();
+            built = built.endpoints(endpoints.map(|each| self.endpoint(each, offer.number)));
+        }
+        built.frontends(frontends)
     }
 
     fn endpoint(&self, endpoint: &SliceEndpoint, port: u16) -> Endpoint {
         let address = (endpoint.ip, port);
         let built = match endpoint.place {
             Place::Here => Endpoint::local(address),
-            // Until a Node confirms our name, a pod on "another" node may yet be sent to itself.
+            // Without a Node our name may be wrong and the pod local, so it keeps its hairpin masquerade.
             Place::Elsewhere if self.node.is_some() => Endpoint::remote(address),
             Place::Elsewhere | Place::Unknown => Endpoint::unplaced(address),
         };
@@ -245,48 +239,32 @@ fn balancers(spec: &ServiceSpec) -> impl Iterator<Item = Frontend> {
     ingress.map(|(ip, sources)| Frontend::load_balancer(*ip).sources(sources.clone()))
 }
 
-/// About how many set elements the Service needs. Lists multiply, so a small object can ask for
-/// billions.
+/// About how many set elements the Service needs. Ports, addresses and endpoints multiply, so a
+/// small object can ask for billions.
 fn size(spec: &ServiceSpec, offers: &[Offer<'_>]) -> usize {
     const HASH_BUCKETS: usize = 1024;
-    let ranges = spec
-        .ingress
-        .iter()
-        .filter_map(|(_, sources)| sources.networks());
+    let ranges = spec.ingress.iter().filter_map(|(_, from)| from.networks());
     let ranges: usize = ranges.map(<[_]>::len).sum();
     let addresses = spec.cluster_ips.len() + spec.external_ips.len() + spec.ingress.len();
-    let least = if spec.balancing == Balancing::Random {
-        0
-    } else {
-        HASH_BUCKETS
-    };
-    let of_port = |port: &ServicePort| {
-        let endpoints: usize = matching(offers, port)
-            .iter()
-            .map(|o| o.endpoints.len())
-            .sum();
+    let is_hashed = spec.balancing != Balancing::Random;
+    let least = if is_hashed { HASH_BUCKETS } else { 0 };
+    let sizes = spec.ports.iter().map(|port| {
+        let endpoints = matching(offers, port).iter().map(|it| it.endpoints.len());
+        let each = 1 + endpoints.sum::<usize>().max(least);
         let frontends = addresses + usize::from(port.node_port.is_some());
-        frontends
-            .saturating_mul(1 + endpoints.max(least))
-            .saturating_add(ranges)
-    };
-    spec.ports
-        .iter()
-        .map(of_port)
-        .fold(0, usize::saturating_add)
+        frontends.saturating_mul(each).saturating_add(ranges)
+    });
+    sizes.fold(0, usize::saturating_add)
 }
 
-/// A Service that keeps what it has in the kernel, but for source ranges that got tighter.
+/// A Service that keeps what it has in the kernel, except that tighter source ranges apply.
 fn invalid(id: &str, spec: &ServiceSpec, fault: &Fault) -> Service {
-    // All addresses of a version have the same ranges, so one of each tells them.
-    let guard =
+    // All addresses of a version have the same ranges, so one frontend of each is enough.
+    let one_of =
         |version| balancers(spec).find(|lb| lb.address().map(IpVersion::of) == Some(version));
-    let guards = crate::address::VERSIONS.into_iter().filter_map(guard);
-    let port = spec
-        .ports
-        .first()
-        .map_or(Port::tcp(0), |p| Port::new(p.protocol, p.number));
-    Service::new(id)
-        .port(port.frontends(guards))
-        .invalid(&fault.field, &fault.cause)
+    let frontends = crate::address::VERSIONS.into_iter().filter_map(one_of);
+    let first = spec.ports.first();
+    let port = first.map_or(Port::tcp(0), |it| Port::new(it.protocol, it.number));
+    let service = Service::new(id).port(port.frontends(frontends));
+    service.invalid(&fault.field, &fault.cause)
 }

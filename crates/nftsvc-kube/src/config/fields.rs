@@ -20,7 +20,7 @@ impl Fields {
     pub fn insert(&mut self, path: String, value: Value) {
         match value {
             Value::Null => {}
-            // Every value in a section repeats its path, and no field of ours has a long one.
+            // Each value gets a copy of the path, so a long one could multiply memory. No real one is long.
             Value::Object(section) if path.len() <= 128 => {
                 for (key, value) in section {
                     let dot = if path.is_empty() { "" } else { "." };
@@ -88,15 +88,9 @@ impl Fields {
     pub fn number<T: TryFrom<i64>>(&mut self, path: &str, range: RangeInclusive<i32>) -> Option<T> {
         self.parse(path, |text| {
             let number = text.parse().ok().filter(|number| range.contains(number));
-            number
-                .and_then(|n| i64::from(n).try_into().ok())
-                .ok_or_else(|| {
-                    let (low, high) = range.into_inner();
-                    format!(
-                        "{} is not a whole number from {low} to {high}",
-                        Quoted(text)
-                    )
-                })
+            let number = number.and_then(|n| i64::from(n).try_into().ok());
+            let (text, (low, high)) = (Quoted(text), range.into_inner());
+            number.ok_or_else(|| format!("{text} is not a whole number from {low} to {high}"))
         })
     }
 

@@ -21,34 +21,24 @@ pub(super) fn locate(bytes: &[u8]) -> Result<Value, ReadError> {
     }
     let mut seen = Seen::default();
     documents.into_iter().for_each(|it| seen.search(it));
-    let Seen {
-        mut found,
-        texts,
-        others,
-    } = seen;
+    let (mut found, texts, others) = (seen.found, seen.texts, seen.others);
     if texts.len() > limits::CONFIG_CANDIDATES {
         let keys = some_of(texts.iter().map(|(key, _)| key.as_str()));
-        return Err(ReadError::new(format_args!(
-            "the ConfigMap keys {keys} all mention {KIND}: keep one"
-        )));
+        let cause = format_args!("the ConfigMap keys {keys} all mention {KIND}: keep one");
+        return Err(ReadError::new(cause));
     }
     for (key, text) in texts {
         let within = |error| ReadError::new(format_args!("key {}: {error}", Quoted(&key)));
         let inner: Vec<Value> = document::parse(text.as_bytes()).map_err(within)?;
         found.extend(inner.into_iter().filter(|inner| inner["kind"] == KIND));
     }
-    match (found.pop(), found.len()) {
-        (Some(config), 0) => Ok(config),
-        (Some(_), more) => Err(ReadError::new(format_args!(
-            "there are {} of {KIND}: keep one",
-            more + 1
-        ))),
-        (None, _) if others.is_empty() => Err(ReadError::new(format_args!("there is no {KIND}"))),
-        (None, _) => Err(ReadError::new(format_args!(
-            "there is no {KIND}, only {}",
-            some_of(others.iter().map(String::as_str))
-        ))),
-    }
+    let others = some_of(others.iter().map(String::as_str));
+    Err(ReadError::new(match found.len() {
+        1 => return Ok(found.remove(0)),
+        0 if others.is_empty() => format!("there is no {KIND}"),
+        0 => format!("there is no {KIND}, only {others}"),
+        count => format!("there are {count} of {KIND}: keep one"),
+    }))
 }
 
 #[derive(Default)]
@@ -56,6 +46,7 @@ struct Seen {
     found: Vec<Value>,
     /// The keys and values of ConfigMaps that may hold one.
     texts: Vec<(String, String)>,
+    /// What else is in the file, for the message if there is no configuration.
     others: Vec<String>,
 }
 

@@ -27,7 +27,7 @@ pub struct ProxyConfig {
     pub mode: Mode,
     /// The node's name, if it is not the machine's. See [`node_name`](Self::node_name).
     pub hostname_override: Option<String>,
-    /// Replaces the node's primary address of its IP version, unless it is unspecified.
+    /// Replaces the node's primary address of its IP version, unless it is unspecified or loopback.
     pub bind_address: IpAddr,
     /// Where `/healthz` and `/livez` are served, if anywhere.
     pub healthz_bind_address: Option<SocketAddr>,
@@ -73,7 +73,7 @@ pub struct ProxyConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Mode {
-    /// `nftables`, whose behaviour we have.
+    /// `nftables`, the mode that nftsvc behaves like.
     Nftables,
     /// `iptables`, or no mode.
     Iptables,
@@ -112,7 +112,7 @@ pub enum DetectLocal {
     NodeCidr,
     /// By this interface.
     BridgeInterface(String),
-    /// By the interfaces whose names begin so.
+    /// By the interfaces whose names begin with this prefix.
     InterfaceNamePrefix(String),
 }
 
@@ -138,6 +138,10 @@ pub struct Conntrack {
 
 impl ProxyConfig {
     /// The node's name: `flag`, else `hostnameOverride`, else the machine's, in lower case.
+    ///
+    /// # Errors
+    ///
+    /// If the name is blank, or the machine's is needed and cannot be read.
     pub fn node_name(&self, flag: Option<&str>) -> std::io::Result<String> {
         let flag = flag.filter(|flag| !flag.is_empty());
         let name = match flag.or(self.hostname_override.as_deref()) {

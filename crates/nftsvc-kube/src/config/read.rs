@@ -1,6 +1,5 @@
 //! The fields of a `KubeProxyConfiguration`: their defaults, and which values are valid.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use super::locate::locate;
 use super::{Conntrack, DetectLocal, LogFormat, Mode, ProxyConfig};
 use crate::address::{VERSIONS, everything, mentions, parse_ip, parse_network};
 use crate::document::ReadError;
-use crate::notice::{Notice, Quoted, Severity, some_of};
+use crate::notice::{Notice, Quoted, Severity, choose, some_of};
 
 const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 const ANY: std::ops::RangeInclusive<i32> = 0..=i32::MAX;
@@ -26,7 +25,7 @@ const SECTIONS: &[&str] = &[
     "nftables",
 ];
 
-/// Fields that every generated file has, and that change nothing for packets.
+/// Ignored in silence: generated files always have them, and they change nothing for packets.
 const IGNORED: &[&str] = &[
     "kind",
     "metadata",
@@ -38,8 +37,8 @@ const IGNORED: &[&str] = &[
     "udpIdleTimeout",
 ];
 
-/// Fields that their author expects something of.
-const POINTLESS: &[&str] = &[
+/// Ignored with a warning if they are set, as whoever sets one expects an effect.
+const WITHOUT_EFFECT: &[&str] = &[
     "enableProfiling",
     "logging.vmodule",
     "portRange",
@@ -66,6 +65,11 @@ impl Default for ProxyConfig {
 
 impl ProxyConfig {
     /// Reads a `KubeProxyConfiguration` in JSON or YAML, or a ConfigMap that holds one.
+    ///
+    /// # Errors
+    ///
+    /// If the syntax is bad, the file is over a [limit](crate::limits), it holds no configuration or
+    /// several, or values are invalid. The error names every invalid value.
     pub fn read(bytes: &[u8]) -> Result<Self, ReadError> {
         let mut fields = Fields::default();
         fields.insert(String::new(), locate(bytes)?);
@@ -74,6 +78,10 @@ impl ProxyConfig {
 
     /// Reads settings that come from flags: paths such as `conntrack.min`, with lists written with
     /// commas.
+    ///
+    /// # Errors
+    ///
+    /// If values are invalid. The error names each by its path.
     pub fn from_fields(
         settings: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Result<Self, ReadError> {
@@ -90,45 +98,27 @@ fn all(mut fields: Fields) -> Result<ProxyConfig, ReadError> {
         API_VERSION => Ok(()),
         other => Err(format!("{} is not {API_VERSION}", Quoted(other))),
     });
-    let named = fields.parse("mode", |mode| match mode {
-        "nftables" => Ok(Mode::Nftables),
-        "iptables" => Ok(Mode::Iptables),
-        "ipvs" => Ok(Mode::Ipvs),
-        other => Err(format!(
-            "{} is not nftables, iptables or ipvs",
-            Quoted(other)
-        )),
-    });
-    // Who writes an nftables section and nothing about iptables means it to be read.
+    let modes = [
+        ("nftables", Mode::Nftables),
+        ("iptables", Mode::Iptables),
+        ("ipvs", Mode::Ipvs),
+    ];
+    let named = fields.parse("mode", |mode| choose(mode, &modes));
+    // kube-proxy's default is iptables, but a file with only an nftables section must mean that one.
     let implied = fields.has_section("nftables") && !fields.has_section("iptables");
-    let mode = named.unwrap_or(if implied {
-        Mode::Nftables
-    } else {
-        Mode::Iptables
-    });
+    let named = named.or(implied.then_some(Mode::Nftables));
+    let mode = named.unwrap_or(Mode::Iptables);
 
     let mut config = settings(&mut fields, mode);
     let notices = &mut config.notices;
     differences(mode, config.conntrack.tcp_be_liberal, notices);
     other_sections(&mut fields, mode, notices);
     IGNORED.iter().for_each(|path| _ = fields.discard(path));
-    let mut pointless: Vec<_> = POINTLESS
-        .iter()
-        .flat_map(|path| fields.discard(path))
-        .collect();
-    for path in IPVS_ONLY {
-        pointless.extend(
-            fields
-                .discard(path)
-                .into_iter()
-                .filter(|_| mode == Mode::Ipvs),
-        );
-    }
-    if !pointless.is_empty() {
-        warn(
-            notices,
-            format_args!("no effect here: {}", pointless.join(", ")),
-        );
+    let mut idle = Vec::from_iter(WITHOUT_EFFECT.iter().flat_map(|path| fields.discard(path)));
+    let ipvs = IPVS_ONLY.iter().flat_map(|path| fields.discard(path));
+    idle.extend(ipvs.filter(|_| mode == Mode::Ipvs));
+    if !idle.is_empty() {
+        warn(notices, format_args!("no effect here: {}", idle.join(", ")));
     }
     let unknown = fields.finish(SECTIONS)?;
     if !unknown.is_empty() {
@@ -173,11 +163,8 @@ fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
         qps.ok_or_else(|| format!("{} is not a number", Quoted(text)))
     });
     let burst = fields.number("clientConnection.burst", ANY);
-    let log_format = fields.parse("logging.format", |format| match format {
-        "text" => Ok(LogFormat::Text),
-        "json" => Ok(LogFormat::Json),
-        other => Err(format!("{} is not text or json", Quoted(other))),
-    });
+    let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
+    let log_format = fields.parse("logging.format", |format| choose(format, &formats));
     ProxyConfig {
         mode,
         hostname_override: fields.text("hostnameOverride"),
@@ -216,8 +203,8 @@ fn masquerade_section(mode: Mode) -> Mode {
     }
 }
 
-fn warn(notices: &mut Vec<Notice>, text: impl fmt::Display) {
-    notices.push(Notice::new(Severity::Warning, text));
+fn warn(notices: &mut Vec<Notice>, text: impl std::fmt::Display) {
+    notices.push(Notice::warning(text));
 }
 
 fn conntrack(fields: &mut Fields) -> Conntrack {
@@ -240,24 +227,17 @@ fn conntrack(fields: &mut Fields) -> Conntrack {
 fn listener(fields: &mut Fields, path: &str, default: SocketAddr) -> Option<SocketAddr> {
     let given = fields.parse(path, |text| {
         let bare = parse_ip(text.trim_matches(['[', ']'])).map(|ip| (ip, default.port()).into());
-        let cause = |_| {
-            format!(
-                "{} is not an IP address with an optional port",
-                Quoted(text)
-            )
-        };
+        let quoted = Quoted(text);
+        let cause = |_| format!("{quoted} is not an IP address with an optional port");
         text.parse().or(bare).map_err(cause)
     });
     Some(given.unwrap_or(default)).filter(|address| address.port() != 0)
 }
 
 fn networks(fields: &mut Fields, path: &str, texts: &[String]) -> Vec<IpNet> {
-    let parse = |text: &String| {
-        parse_network(text)
-            .map_err(|cause| fields.refuse(path, cause))
-            .ok()
-    };
-    texts.iter().filter_map(parse).collect()
+    let parsed = texts.iter().map(|text| parse_network(text));
+    let valid = parsed.filter_map(|it| it.map_err(|cause| fields.refuse(path, cause)).ok());
+    valid.collect()
 }
 
 fn cluster_cidrs(fields: &mut Fields) -> Vec<IpNet> {
@@ -303,7 +283,7 @@ fn node_port_addresses(
     if localhost || cidrs.iter().any(|cidr| cidr.addr().is_loopback()) {
         warn(
             notices,
-            format_args!("{PATH}: loopback never serves node ports"),
+            "nodePortAddresses: loopback never serves node ports",
         );
     }
     if primary && !cidrs.is_empty() {
@@ -357,7 +337,7 @@ fn differences(mode: Mode, tcp_be_liberal: bool, notices: &mut Vec<Notice>) {
     }
 }
 
-/// The sections of the other modes are not read. Warns where that loses a choice.
+/// Discards the other modes' sections, and warns if one changes a masquerade setting.
 fn other_sections(fields: &mut Fields, mode: Mode, notices: &mut Vec<Notice>) {
     for section in [Mode::Nftables, Mode::Iptables, Mode::Ipvs] {
         fields.discard(&format!("{section}.syncPeriod"));
@@ -370,10 +350,8 @@ fn other_sections(fields: &mut Fields, mode: Mode, notices: &mut Vec<Notice>) {
     for (name, default) in [("masqueradeAll", "false"), ("masqueradeBit", "14")] {
         let path = format!("{unread}.{name}");
         if fields.text(&path).is_some_and(|value| value != default) {
-            warn(
-                notices,
-                format_args!("{path} has no effect: {mode} mode reads {read}.{name}"),
-            );
+            let text = format_args!("{path} has no effect: {mode} mode reads {read}.{name}");
+            warn(notices, text);
         }
     }
 }

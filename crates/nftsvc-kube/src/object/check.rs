@@ -15,9 +15,9 @@ pub(super) const PROTOCOLS: &[(&str, Protocol)] = &[
 
 /// The notices of one object, before they are given its name.
 #[derive(Default)]
-pub(super) struct Notes(pub Vec<Notice>);
+pub(super) struct Notices(pub Vec<Notice>);
 
-impl Notes {
+impl Notices {
     /// An object with thousands of faults must not flood the log.
     const LIMIT: usize = 10;
 

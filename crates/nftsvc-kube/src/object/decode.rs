@@ -1,4 +1,4 @@
-//! Decoding that outlives a value of the wrong type.
+//! Decoding that goes on after a value of the wrong type.
 //!
 //! serde's derived code stops at the first mismatch, which would let one object fail its list. Here
 //! a mismatch is noted with its path and skipped, and only bad syntax is an error.
@@ -41,7 +41,7 @@ impl fmt::Display for Fault {
 pub(crate) struct Faults {
     pub first: Option<Box<Fault>>,
     pub count: usize,
-    /// The entries of its lists so far.
+    /// How many list entries the object has had so far, to hold it to the limit.
     entries: usize,
 }
 
@@ -57,7 +57,8 @@ impl Faults {
         self.add(format_args!("expected {wanted}, found {found}"));
     }
 
-    /// Puts `step` before the path of the first fault, if that came after `count` was `before`.
+    /// Call it after decoding a key or index, with `count` from before that. If the object's first
+    /// fault was found there, `step` goes in front of its path.
     #[inline]
     pub fn locate(&mut self, before: usize, step: impl fmt::Display) {
         if let (0, Some(fault)) = (before, &mut self.first) {
@@ -99,10 +100,10 @@ pub(crate) trait Decode<'de>: Default {
     }
 }
 
-/// Decodes in place.
-pub(crate) struct Slot<'a, T>(pub &'a mut T, pub &'a mut Faults);
+/// Decodes into an existing value, and adds any mismatch to the faults.
+pub(crate) struct InPlace<'a, T>(pub &'a mut T, pub &'a mut Faults);
 
-impl<'de, T: Decode<'de>> Slot<'_, T> {
+impl<'de, T: Decode<'de>> InPlace<'_, T> {
     #[inline]
     fn fill<E>(self, value: Option<T>, found: impl fmt::Display) -> Result<(), E> {
         match value {
@@ -121,7 +122,7 @@ impl<'de, T: Decode<'de>> Slot<'_, T> {
     }
 }
 
-impl<'de, T: Decode<'de>> DeserializeSeed<'de> for Slot<'_, T> {
+impl<'de, T: Decode<'de>> DeserializeSeed<'de> for InPlace<'_, T> {
     type Value = ();
 
     #[inline]
@@ -130,7 +131,7 @@ impl<'de, T: Decode<'de>> DeserializeSeed<'de> for Slot<'_, T> {
     }
 }
 
-impl<'de, T: Decode<'de>> Visitor<'de> for Slot<'_, T> {
+impl<'de, T: Decode<'de>> Visitor<'de> for InPlace<'_, T> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -202,7 +203,7 @@ impl<'de> Decode<'de> for Text<'de> {
     }
 }
 
-/// A label counts by being there, even without a value.
+/// A label or annotation. `Some` if the key is present, even with a null value.
 pub(crate) type Label<'de> = Option<Text<'de>>;
 
 impl<'de> Decode<'de> for Label<'de> {
@@ -262,7 +263,10 @@ fn each_entry<'de, T: Decode<'de>, A: SeqAccess<'de>>(
             break;
         }
         let (mut entry, before) = (T::default(), faults.count);
-        if list.next_element_seed(Slot(&mut entry, faults))?.is_none() {
+        if list
+            .next_element_seed(InPlace(&mut entry, faults))?
+            .is_none()
+        {
             return Ok(());
         }
         faults.locate(before, format_args!("[{index}]"));
@@ -271,9 +275,8 @@ fn each_entry<'de, T: Decode<'de>, A: SeqAccess<'de>>(
     }
     if list.next_element::<IgnoredAny>()?.is_some() {
         let limit = limits::LIST_ENTRIES;
-        faults.add(format_args!(
-            "the object's lists are over the limit of {limit} entries"
-        ));
+        let cause = format_args!("the object's lists are over the limit of {limit} entries");
+        faults.add(cause);
         IgnoredAny.visit_seq(list)?;
     }
     Ok(())
@@ -336,7 +339,7 @@ macro_rules! records {
                 let _before = faults.count;
                 match key {
                     $($key => {
-                        map.next_value_seed(Slot(&mut self.$field, faults))?;
+                        map.next_value_seed(InPlace(&mut self.$field, faults))?;
                         $(self.$damaged = faults.count > _before;)?
                     })*
                     _ => _ = map.next_value::<serde::de::IgnoredAny>()?,
@@ -356,7 +359,7 @@ macro_rules! records {
 }
 pub(crate) use records;
 
-/// A map's key. YAML's numbers and the like come as they were written.
+/// A map's key, as text even where YAML would read a number or a boolean.
 struct Key;
 
 impl<'de> DeserializeSeed<'de> for Key {

@@ -14,7 +14,7 @@ use ipnet::IpNet;
 
 use crate::address::parse_network;
 use crate::notice::Notice;
-use check::Notes;
+use check::Notices;
 use decode::Fault;
 pub(crate) use node::NodeSpec;
 pub(crate) use raw::Audience;
@@ -62,11 +62,11 @@ impl Kind {
         })
     }
 
-    /// The kind that an object of no known kind must be meant to have.
+    /// For an object of an unknown kind, the kind that its author evidently meant.
     pub(crate) fn misspelt(raw: &Raw<'_>) -> Option<Self> {
         let (name, spec) = (&*raw.kind, &raw.spec);
         let has_cluster_ip = !spec.cluster_ip.is_empty() || !spec.cluster_ips.is_empty();
-        // No other kind of the core group has one.
+        // In the core API group, only a Service has a cluster IP.
         if has_cluster_ip && !raw.api_version.contains('/') {
             return Some(Self::Service);
         }
@@ -95,7 +95,7 @@ impl<'de> serde::de::DeserializeSeed<'de> for OfKind {
 
     fn deserialize<D: serde::Deserializer<'de>>(self, deserializer: D) -> Result<Object, D::Error> {
         let (mut raw, mut faults) = (Raw::default(), decode::Faults::default());
-        decode::Slot(&mut raw, &mut faults).deserialize(deserializer)?;
+        decode::InPlace(&mut raw, &mut faults).deserialize(deserializer)?;
         Ok(Object::new(self.0, &raw, faults.first))
     }
 }
@@ -114,7 +114,7 @@ pub struct Object {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Body {
-    /// `None` if it is unreadable.
+    /// `None` if it is invalid.
     Node(Option<Box<NodeSpec>>),
     ServiceCidr(Vec<IpNet>),
     Service(Box<ServiceSpec>),
@@ -128,19 +128,19 @@ impl Object {
             Kind::Node | Kind::ServiceCidr => metadata.name.as_ref().into(),
             Kind::Service | Kind::EndpointSlice => metadata.id_of(&metadata.name),
         };
-        let mut notes = Notes::default();
+        let mut notices = Notices::default();
         let body = match kind {
-            Kind::Node => Body::Node(NodeSpec::new(raw, fault, &mut notes)),
-            Kind::Service => Body::Service(ServiceSpec::new(raw, fault, &mut notes)),
-            Kind::EndpointSlice => Body::Slice(Slice::new(raw, fault, &mut notes)),
+            Kind::Node => Body::Node(NodeSpec::new(raw, fault, &mut notices)),
+            Kind::Service => Body::Service(ServiceSpec::new(raw, fault, &mut notices)),
+            Kind::EndpointSlice => Body::Slice(Slice::new(raw, fault, &mut notices)),
             Kind::ServiceCidr => {
-                fault.inspect(|fault| notes.error(fault));
-                Body::ServiceCidr(notes.each("spec.cidrs", &raw.spec.cidrs, parse_network))
+                fault.inspect(|fault| notices.error(fault));
+                Body::ServiceCidr(notices.each("spec.cidrs", &raw.spec.cidrs, parse_network))
             }
         };
         let about = |notice: &Notice| notice.about(format_args!("{kind} {id}"));
         Self {
-            notices: notes.0.iter().map(about).collect(),
+            notices: notices.0.iter().map(about).collect(),
             name_start: id.len() - metadata.name.len(),
             id,
             body,

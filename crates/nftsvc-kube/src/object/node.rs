@@ -2,7 +2,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::check::Notes;
+use super::check::Notices;
 use super::decode::Fault;
 use super::raw::Raw;
 use crate::address::{first_of_each_version, parse_ip, parse_network};
@@ -14,18 +14,18 @@ pub(crate) struct NodeSpec {
     /// The primary address, then the first of the other version.
     pub addresses: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
-    /// Being deleted, or about to be.
+    /// Being deleted, or marked for that by the cluster autoscaler.
     pub leaving: bool,
 }
 
 impl NodeSpec {
-    /// Half a Node would close node ports or change who is masqueraded, so any fault gives `None`.
+    /// `None` after any error: a partly read Node could close node ports or change who is masqueraded.
     pub(super) fn new(
         raw: &Raw<'_>,
         fault: Option<Box<Fault>>,
-        notes: &mut Notes,
+        notices: &mut Notices,
     ) -> Option<Box<Self>> {
-        fault.inspect(|fault| notes.error(fault));
+        fault.inspect(|fault| notices.error(fault));
         let mut addresses = Vec::new();
         for wanted in ["InternalIP", "ExternalIP"] {
             let all = raw.status.addresses.iter().enumerate();
@@ -33,7 +33,7 @@ impl NodeSpec {
                 match parse_ip(&entry.address) {
                     Ok(ip) => addresses.push(ip),
                     // The API server accepts any text here, and kube-proxy passes over it.
-                    Err(cause) => notes.add(
+                    Err(cause) => notices.add(
                         Severity::Warning,
                         format_args!("status.addresses[{index}]: {cause}"),
                     ),
@@ -50,11 +50,11 @@ impl NodeSpec {
         let node = Self {
             zone: (!zone.is_empty()).then(|| zone.to_string()),
             addresses: first_of_each_version(addresses),
-            pod_cidrs: notes.each("spec.podCIDRs", pod_cidrs, parse_network),
+            pod_cidrs: notices.each("spec.podCIDRs", pod_cidrs, parse_network),
             leaving: !raw.metadata.deletion_timestamp.is_empty()
                 || spec.taints.iter().any(|taint| doomed(&taint.key)),
         };
         let sound = |notice: &Notice| notice.severity() < Severity::Error;
-        notes.0.iter().all(sound).then(|| Box::new(node))
+        notices.0.iter().all(sound).then(|| Box::new(node))
     }
 }

@@ -4,7 +4,7 @@
 
 use serde::de::MapAccess;
 
-use super::decode::{Decode, Faults, First, Label, Slot, Text, each_key, records};
+use super::decode::{Decode, Faults, First, InPlace, Label, Text, each_key, records};
 
 /// The labels that say which proxy an object is for.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use nftsvc::{Balancing, IpVersion, Policy, Protocol, Sources};
 
-use super::check::{FirstFault, Notes, PROTOCOLS};
+use super::check::{FirstFault, Notices, PROTOCOLS};
 use super::decode::Fault;
 use super::raw::{Audience, Raw, Spec};
 use crate::address::{self, VERSIONS, parse_ip, parse_network};
@@ -50,7 +50,11 @@ pub(crate) struct ServicePort {
 }
 
 impl ServiceSpec {
-    pub(super) fn new(raw: &Raw<'_>, fault: Option<Box<Fault>>, notes: &mut Notes) -> Box<Self> {
+    pub(super) fn new(
+        raw: &Raw<'_>,
+        fault: Option<Box<Fault>>,
+        notices: &mut Notices,
+    ) -> Box<Self> {
         let (spec, annotations) = (&raw.spec, &raw.metadata.annotations);
         let mut fault = FirstFault(fault);
         fault.choose("spec.type", &spec.service_type, TYPES);
@@ -61,16 +65,16 @@ impl ServiceSpec {
         let internal_policy = policy("spec.internalTrafficPolicy", &spec.internal_policy);
         let external_policy = policy("spec.externalTrafficPolicy", &spec.external_policy);
 
-        // Anyone who may edit a Service can misspell these, and the API server will not mind.
+        // The API server does not validate annotations, so a bad one must not cost the whole Service.
         let skips = &[("false", false), ("true", true)];
-        let skip = annotation("nftsvc/skip", annotations.skip.as_deref(), skips, notes);
+        let skip = annotation("nftsvc/skip", annotations.skip.as_deref(), skips, notices);
         let balancing = annotations.balancing.as_deref();
-        let balancing = annotation("nftsvc/balancing", balancing, BALANCINGS, notes);
+        let balancing = annotation("nftsvc/balancing", balancing, BALANCINGS, notices);
 
         let served = |ip: &IpAddr| cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4());
-        let mut external_ips = notes.each("spec.externalIPs", &spec.external_ips, parse_ip);
+        let mut external_ips = notices.each("spec.externalIPs", &spec.external_ips, parse_ip);
         external_ips.retain(served);
-        let mut ingress = ingress_ips(raw, notes);
+        let mut ingress = ingress_ips(raw, notices);
         if fault.0.is_none() {
             ingress.retain(served);
             // Such an address looks like IPv6, so its author would not expect it to be ignored.
@@ -81,7 +85,7 @@ impl ServiceSpec {
             {
                 if let Some(ip) = parse_ip(text).ok().filter(|ip| ip.is_ipv4() && !served(ip)) {
                     let cause = "is ignored, as there is no IPv4 cluster IP";
-                    notes.add(
+                    notices.add(
                         Severity::Warning,
                         format_args!("{text} means {ip}, and {cause}"),
                     );
@@ -97,7 +101,7 @@ impl ServiceSpec {
             skip,
             cluster_ips,
             external_ips: external_ips.into(),
-            ingress: guard(ingress, spec, fault.0.is_some(), notes),
+            ingress: with_sources(ingress, spec, fault.0.is_some(), notices),
             ports,
             internal_policy,
             external_policy,
@@ -109,9 +113,14 @@ impl ServiceSpec {
     }
 }
 
-fn annotation<T: Copy>(key: &str, word: Option<&str>, all: &[(&str, T)], notes: &mut Notes) -> T {
+fn annotation<T: Copy>(
+    key: &str,
+    word: Option<&str>,
+    all: &[(&str, T)],
+    notices: &mut Notices,
+) -> T {
     choose(word.unwrap_or_default(), all).unwrap_or_else(|cause| {
-        notes.error(format_args!("annotation {key}: {cause}"));
+        notices.error(format_args!("annotation {key}: {cause}"));
         all[0].1
     })
 }
@@ -184,34 +193,33 @@ fn affinity(spec: &Spec<'_>, fault: &mut FirstFault) -> Option<Duration> {
 }
 
 /// The addresses that a load balancer sends to the node unchanged.
-fn ingress_ips(raw: &Raw<'_>, notes: &mut Notes) -> Vec<IpAddr> {
+fn ingress_ips(raw: &Raw<'_>, notices: &mut Notices) -> Vec<IpAddr> {
+    const FIELD: &str = "status.loadBalancer.ingress";
     let modes = &[("VIP", true), ("Proxy", false)];
     let mut ips = Vec::new();
     for (index, entry) in raw.status.load_balancer.ingress.iter().enumerate() {
         let wanted = choose(&entry.mode, modes).map(|vip| vip && !entry.ip.is_empty());
         match wanted.and_then(|wanted| wanted.then(|| parse_ip(&entry.ip)).transpose()) {
             Ok(ip) => ips.extend(ip),
-            Err(cause) => notes.error(format_args!(
-                "status.loadBalancer.ingress[{index}]: {cause}"
-            )),
+            Err(cause) => notices.error(format_args!("{FIELD}[{index}]: {cause}")),
         }
     }
     ips
 }
 
 /// Gives each ingress address the clients that it admits.
-fn guard(
+fn with_sources(
     mut ingress: Vec<IpAddr>,
     spec: &Spec<'_>,
     invalid: bool,
-    notes: &mut Notes,
+    notices: &mut Notices,
 ) -> Box<[(IpAddr, Sources)]> {
     const FIELD: &str = "spec.loadBalancerSourceRanges";
     if spec.source_ranges.is_empty() && !spec.source_ranges_damaged {
         return ingress.into_iter().map(|ip| (ip, Sources::any())).collect();
     }
-    let ranges = notes.each(FIELD, &spec.source_ranges, parse_network);
-    // The range that we cannot read may be the one that closes the other family.
+    let ranges = notices.each(FIELD, &spec.source_ranges, parse_network);
+    // A version without ranges is open, unless one is unreadable: it may be of that version.
     let whole = !spec.source_ranges_damaged && ranges.len() == spec.source_ranges.len();
     let open = VERSIONS.map(|it| (whole && !address::mentions(&ranges, it)).then_some(it));
     let is_open = |version| open.contains(&Some(version));
@@ -220,10 +228,11 @@ fn guard(
         // An invalid Service keeps the ranges that it has in the kernel, so nothing opens.
         if used && is_open(version) && !invalid {
             let text = format_args!("{FIELD}: no range is {version}, so {version} is open to all");
-            notes.add(Severity::Warning, text);
+            notices.add(Severity::Warning, text);
         }
         if invalid && !used {
-            // The kernel may still serve an address that we cannot read. This carries its ranges.
+            // The kernel may still serve an ingress address that we now cannot read. The unspecified
+            // address stands in for it, so that tighter ranges still reach the dataplane.
             ingress.push(address::everything(version).addr());
         }
     }

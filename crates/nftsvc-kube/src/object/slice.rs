@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use nftsvc::{IpVersion, Protocol, Readiness};
 
-use super::check::{FirstFault, Notes, PROTOCOLS};
+use super::check::{FirstFault, Notices, PROTOCOLS};
 use super::decode::Fault;
 use super::raw::{self, Audience, Raw};
 use crate::address::parse_ip;
@@ -18,6 +18,7 @@ pub(crate) struct Slice {
     pub owner: Option<Arc<str>>,
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[SliceEndpoint]>,
+    /// When the change behind this version happened, for the metric of programming latency.
     pub trigger: Option<(IpVersion, SystemTime)>,
     pub fault: Option<Box<Fault>>,
     /// The endpoints' node names, end to end, until [`Self::place`] has compared them with ours.
@@ -54,7 +55,11 @@ pub(crate) struct Hints {
 }
 
 impl Slice {
-    pub(super) fn new(raw: &Raw<'_>, fault: Option<Box<Fault>>, notes: &mut Notes) -> Box<Self> {
+    pub(super) fn new(
+        raw: &Raw<'_>,
+        fault: Option<Box<Fault>>,
+        notices: &mut Notices,
+    ) -> Box<Self> {
         let mut fault = FirstFault(fault);
         let (v4, v6) = (Some(IpVersion::V4), Some(IpVersion::V6));
         let types = [("IPv4", v4), ("IPv6", v6), ("FQDN", None)];
@@ -94,7 +99,7 @@ impl Slice {
                     node_names.push_str(&endpoint.node_name);
                     endpoints.push(usable);
                 }
-                Err(cause) => notes.error(format_args!("endpoints[{index}].addresses: {cause}")),
+                Err(cause) => notices.error(format_args!("endpoints[{index}].addresses: {cause}")),
             }
         }
         let time = raw.metadata.annotations.trigger_time.as_ref();
@@ -140,7 +145,7 @@ fn has_too_many_hints(endpoint: &raw::Endpoint<'_>) -> bool {
 }
 
 impl SliceEndpoint {
-    /// `None` for one that does not serve.
+    /// `None` for an endpoint that is neither ready nor serving.
     fn new(raw: &raw::Endpoint<'_>, version: Option<IpVersion>) -> Result<Option<Self>, String> {
         // The API says that an endpoint's addresses are interchangeable, and that one is used.
         let text = raw.addresses.0.as_ref().ok_or("there is no address")?;

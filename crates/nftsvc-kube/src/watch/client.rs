@@ -47,7 +47,7 @@ impl Request {
         self.status
     }
 
-    /// How long the head of the answer took.
+    /// The time until the answer's headers arrived, or the request failed.
     pub fn duration(&self) -> Duration {
         self.duration
     }
@@ -63,8 +63,7 @@ pub struct ConnectError {
 
 impl fmt::Debug for ApiServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("ApiServer");
-        fields
+        f.debug_struct("ApiServer")
             .field("kubeconfig", &self.kubeconfig)
             .field("url", &self.url)
             .finish_non_exhaustive()
@@ -97,7 +96,7 @@ impl ApiServer {
         }
     }
 
-    /// Has `observer` told of every request. It runs on the runtime, and must not block.
+    /// Calls `observer` after every request. It runs on the runtime, and must not block.
     pub fn on_request(self, observer: impl Fn(&Request) + Send + Sync + 'static) -> Self {
         Self {
             observer: Some(Arc::new(observer)),
@@ -201,7 +200,7 @@ impl Client {
     pub async fn renew(&mut self) {
         match self.server.connect().await {
             Ok(client) => *self = client,
-            Err(error) => tracing::warn!("{error}; going on with what it said before"),
+            Err(error) => tracing::warn!("{error}; going on with the previous credentials"),
         }
     }
 
@@ -212,13 +211,9 @@ impl Client {
         let start = Instant::now();
         let response = self.kube.send(request.map(Body::from)).await;
         if let Some(observer) = &self.server.observer {
-            let status = response
-                .as_ref()
-                .ok()
-                .map(|response| response.status().as_u16());
             observer(&Request {
                 host: self.host.clone(),
-                status,
+                status: response.as_ref().ok().map(|it| it.status().as_u16()),
                 duration: start.elapsed(),
             });
         }
@@ -230,7 +225,7 @@ impl Client {
 pub(super) fn describe(error: &(dyn Error + 'static)) -> String {
     let mut text = String::new();
     for error in std::iter::successors(Some(error), |&error| error.source()) {
-        // A parser goes on to quote the file, which holds secrets.
+        // Only the first line: the kubeconfig's parser goes on to quote the file, which holds secrets.
         let message = error.to_string();
         let line = message.lines().next().unwrap_or_default();
         if !text.contains(line) {

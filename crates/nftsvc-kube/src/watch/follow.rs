@@ -30,7 +30,7 @@ const STEADY: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Longer than any watch that we ask for.
 const BODY_TIMEOUT: Duration = Duration::from_secs(320);
-/// The version that lets the server answer from its cache, as it does kube-proxy's first lists.
+/// The resource version that lets the server answer from its cache, as it does kube-proxy's first lists.
 const ANY_VERSION: &str = "0";
 
 type Ids = HashSet<Box<str>, foldhash::fast::RandomState>;
@@ -51,8 +51,8 @@ pub(super) struct Follower {
     resource: kube::core::Request,
     selectors: ListParams,
     events: mpsc::Sender<Event>,
-    /// The newest version that we know of, or none to ask for the newest that there is.
-    version: String,
+    /// The newest that we have seen. Empty makes the next list ask for the server's newest.
+    resource_version: String,
     must_list: bool,
     listed: Ids,
 }
@@ -71,16 +71,15 @@ impl Follower {
                 .then(|| format!("metadata.name={}", cluster.node_name())),
             ..ListParams::default()
         };
-        let (version, listed) = (ANY_VERSION.into(), Ids::default());
         Self {
             kind,
             client,
             resource,
             selectors,
             events,
-            version,
+            resource_version: ANY_VERSION.into(),
             must_list: true,
-            listed,
+            listed: Ids::default(),
         }
     }
 
@@ -118,7 +117,7 @@ impl Follower {
                                 wait = PAUSES.build().next().unwrap_or(wait);
                             }
                             if replace(&mut self.must_list, true) {
-                                self.version.clear();
+                                self.resource_version.clear();
                             }
                         }
                         _ => {
@@ -144,31 +143,31 @@ impl Follower {
     }
 
     async fn follow(&mut self) -> Result<(), BoxError> {
-        let too_slow = |_| "the answer did not end in time";
+        let late = |_| "the answer did not end in time";
         if self.must_list {
-            timeout(BODY_TIMEOUT, self.list())
-                .await
-                .map_err(too_slow)??;
+            let listed = timeout(BODY_TIMEOUT, self.list()).await;
+            listed.map_err(late)??;
             self.must_list = false;
         }
-        timeout(BODY_TIMEOUT, self.watch())
-            .await
-            .map_err(too_slow)?
+        let watched = timeout(BODY_TIMEOUT, self.watch()).await;
+        watched.map_err(late)?
     }
 
     async fn list(&mut self) -> Result<(), BoxError> {
         let mut page = self.selectors.clone().limit(500);
-        // The cache gives no pages, and kube would drop the version for the limit.
-        page.limit.take_if(|_| self.version == ANY_VERSION);
-        if !self.version.is_empty() {
-            page = page.at(&self.version).matching(VersionMatch::NotOlderThan);
+        // With a limit, kube leaves out resource version 0, and the list would bypass the server's cache.
+        page.limit.take_if(|_| self.resource_version == ANY_VERSION);
+        if !self.resource_version.is_empty() {
+            page = page
+                .at(&self.resource_version)
+                .matching(VersionMatch::NotOlderThan);
         }
         self.listed.clear();
         loop {
             let mut stream = get(&self.client, self.resource.list(&page)?).await?;
             let metadata = stream.list(self.kind, self).await?;
             let Some(token) = metadata.r#continue.filter(|token| !token.is_empty()) else {
-                self.version = metadata.resource_version;
+                self.resource_version = metadata.resource_version;
                 break;
             };
             page = self.selectors.clone().limit(500).continue_token(&token);
@@ -186,12 +185,17 @@ impl Follower {
             timeout: Some(fastrand::u32(200..290)),
             ..WatchParams::default()
         };
-        let mut stream = get(&self.client, self.resource.watch(&params, &self.version)?).await?;
+        let mut stream = get(
+            &self.client,
+            self.resource.watch(&params, &self.resource_version)?,
+        )
+        .await?;
         while let Some(event) = stream.event(self.kind).await? {
             let (WatchEvent::Put(item) | WatchEvent::Delete(item) | WatchEvent::Bookmark(item)) =
                 &event;
-            if !item.version().is_empty() {
-                item.version().clone_into(&mut self.version);
+            if !item.resource_version().is_empty() {
+                item.resource_version()
+                    .clone_into(&mut self.resource_version);
             }
             match event {
                 WatchEvent::Put(item) => self.put(item).await,
@@ -215,7 +219,7 @@ impl Follower {
     }
 
     async fn send(&self, event: Event) {
-        // The receiver goes only with the watcher, which ends this task too.
+        // This fails only once the watcher is dropped, which aborts this task too.
         _ = self.events.send(event).await;
     }
 }
@@ -235,11 +239,8 @@ async fn get(client: &Client, request: http::Request<Vec<u8>>) -> Result<Stream,
     if code.is_success() {
         return Ok(stream);
     }
-    // What stands in front of the server may answer with anything.
-    let status = stream.value().await.unwrap_or_default();
-    Err(Status {
-        code: code.as_u16(),
-        ..status
-    }
-    .into())
+    // A proxy in front of the server may send a body that is no Status.
+    let mut status: Status = stream.value().await.unwrap_or_default();
+    status.code = code.as_u16();
+    Err(status.into())
 }

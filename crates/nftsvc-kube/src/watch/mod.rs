@@ -52,7 +52,7 @@ use crate::object::Kind;
 pub use client::{ApiServer, ConnectError, Request};
 use follow::{Event, Follower};
 
-/// A steady stream of events holds an update back for no longer than this.
+/// How long `update` goes on collecting events that keep arriving, before it returns.
 const LONGEST_GATHERING: Duration = Duration::from_millis(10);
 
 /// Lists and watches our Node, the ServiceCIDRs, the Services and the EndpointSlices.
@@ -82,8 +82,16 @@ impl Update {
 }
 
 impl Watcher {
-    /// Starts a task for each kind on the current runtime. It fails only if the files that say how
-    /// to reach the server are unusable: a server that is down is tried again for ever.
+    /// Starts a task for each kind on the current runtime.
+    ///
+    /// # Errors
+    ///
+    /// If the URL, kubeconfig or service account is unusable. A server that is down is no error: it
+    /// is tried again for ever.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
     pub async fn start(server: ApiServer, cluster: &Cluster) -> Result<Self, ConnectError> {
         let client = server.connect().await?;
         let (sender, events) = mpsc::channel(256);

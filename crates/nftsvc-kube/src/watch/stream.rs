@@ -12,7 +12,7 @@ use tower::BoxError;
 use crate::limits;
 use crate::object::{Kind, Object, OfKind};
 
-/// Far above what etcd stores.
+/// In bytes. etcd stores at most 1.5 MiB by default.
 const LARGEST_OBJECT: usize = 16 * limits::CONFIG_BYTES;
 
 /// An object, or what can be told of one that cannot be decoded.
@@ -43,7 +43,7 @@ impl Item {
         }
     }
 
-    pub fn version(&self) -> &str {
+    pub fn resource_version(&self) -> &str {
         match self {
             Self::Whole(object) => object.resource_version(),
             Self::Damaged { version, .. } => version,
@@ -57,7 +57,7 @@ struct Named {
     metadata: Metadata,
 }
 
-/// Of an object or a list.
+/// The `metadata` of an object or of a List.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Metadata {
@@ -189,7 +189,7 @@ impl Stream {
         Ok(self.decode(PhantomData::<T>).await??)
     }
 
-    /// The outer error is the connection's. After an inner one, the value is still to be read.
+    /// The outer error is the connection's. After an inner one, the decoder's, the value is unconsumed.
     async fn decode<T>(
         &mut self,
         seed: impl for<'de> DeserializeSeed<'de, Value = T> + Copy,
@@ -225,7 +225,7 @@ impl Stream {
         Ok(found)
     }
 
-    /// Skips white space.
+    /// The next byte that is not white space.
     async fn peek(&mut self) -> Result<Option<u8>, BoxError> {
         loop {
             self.used = self.buffer.len() - self.rest().trim_ascii_start().len();
@@ -243,11 +243,8 @@ impl Stream {
     async fn fill(&mut self) -> Result<bool, BoxError> {
         self.buffer.drain(..std::mem::take(&mut self.used));
         if self.buffer.len() > LARGEST_OBJECT {
-            return Err(format!(
-                "an object is over the limit of {} MiB",
-                LARGEST_OBJECT >> 20
-            )
-            .into());
+            let limit = LARGEST_OBJECT >> 20;
+            return Err(format!("an object is over the limit of {limit} MiB").into());
         }
         let Some(frame) = self.body.frame().await else {
             self.body = Body::empty();
