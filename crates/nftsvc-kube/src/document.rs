@@ -24,9 +24,8 @@ impl ReadError {
 
     pub(crate) fn check_size(bytes: usize, limit: usize, what: &str) -> Result<(), Self> {
         let cause = format_args!("{what} is over the limit of {} MiB", limit >> 20);
-        (bytes <= limit)
-            .then_some(())
-            .ok_or_else(|| Self::new(cause))
+        let fits = (bytes <= limit).then_some(());
+        fits.ok_or_else(|| Self::new(cause))
     }
 }
 
@@ -69,10 +68,8 @@ fn has_yaml_marks(text: &str) -> bool {
 
 fn json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     let documents = serde_json::Deserializer::from_str(text).into_iter();
-    match documents
-        .take(limits::OBJECTS + 1)
-        .collect::<Result<Vec<T>, _>>()
-    {
+    let documents: Result<Vec<T>, _> = documents.take(limits::OBJECTS + 1).collect();
+    match documents {
         Ok(all) if all.len() <= limits::OBJECTS => Ok(all),
         Ok(_) => Err(ReadError::new(too_many_documents())),
         // serde_json gives neither a code for this error nor the number.

@@ -31,8 +31,8 @@ pub fn read_objects(bytes: &[u8]) -> Result<Manifest, ReadError> {
         let refuse = |cause| ReadError::new(format_args!("document {}: {cause}", index + 1));
         all.append(found.map_err(refuse)?);
     }
-    let mut notices = Vec::new();
-    if let Some(first) = all.first_unidentified {
+    let (objects, mut notices) = (all.objects, Vec::new());
+    if let Some(first) = all.complaint {
         let text = match all.unidentified - 1 {
             0 => first,
             more => format!("{first} (and {more} more that cannot be identified)"),
@@ -46,10 +46,7 @@ pub fn read_objects(bytes: &[u8]) -> Result<Manifest, ReadError> {
         );
         notices.push(Notice::warning(text));
     }
-    Ok(Manifest {
-        objects: all.objects,
-        notices,
-    })
+    Ok(Manifest { objects, notices })
 }
 
 #[derive(Default)]
@@ -59,25 +56,23 @@ struct Found {
     legacy: Vec<String>,
     /// How many items lack a usable kind or name, and the message for the first.
     unidentified: usize,
-    first_unidentified: Option<String>,
+    complaint: Option<String>,
 }
 
 impl Found {
     fn append(&mut self, mut other: Self) {
-        if self.objects.is_empty() {
-            self.objects = other.objects;
-        } else {
-            self.objects.append(&mut other.objects);
+        match self.objects.is_empty() {
+            true => self.objects = other.objects,
+            false => self.objects.append(&mut other.objects),
         }
         self.legacy.append(&mut other.legacy);
         self.unidentified += other.unidentified;
-        self.first_unidentified = self.first_unidentified.take().or(other.first_unidentified);
+        self.complaint = self.complaint.take().or(other.complaint);
     }
 
     fn reject(&mut self, text: std::fmt::Arguments<'_>) {
         self.unidentified += 1;
-        self.first_unidentified
-            .get_or_insert_with(|| text.to_string());
+        self.complaint.get_or_insert_with(|| text.to_string());
     }
 
     /// Takes an object whose kind is known.
@@ -89,7 +84,7 @@ impl Found {
                 // A custom resource's kind may end in List too, and its `items` may be anything. So
                 // report nothing, but keep items that have a kind, as those of a ResourceList do.
                 items.kindless.retain(|_| item_kind == "Endpoints");
-                (items.found.unidentified, items.found.first_unidentified) = (0, None);
+                (items.found.unidentified, items.found.complaint) = (0, None);
             } else if let (true, Some(fault)) = (item.items_damaged, fault) {
                 self.reject(format_args!("{}: {fault}", raw.kind));
             }
@@ -182,6 +177,7 @@ impl<'de> Decode<'de> for Items<'de> {
             if !item.raw.kind.is_empty() {
                 found.take(&mut item, faults.first);
             } else if !item.raw.metadata.name.is_empty() {
+                self.kindless.try_reserve(1).map_err(A::Error::custom)?;
                 self.kindless.push((item, faults.first));
             } else if let Some(fault) = faults.first {
                 found.reject(format_args!("items[{index}]: {fault}"));

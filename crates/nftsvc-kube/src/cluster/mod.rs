@@ -14,7 +14,7 @@ use nftsvc::{Config, IpVersion, Masquerade};
 
 use crate::config::ProxyConfig;
 use crate::manifest::Manifest;
-use crate::notice::Notice;
+use crate::notice::{Notice, Severity};
 use crate::object::{Audience, Body, Kind, NodeSpec, Object, ServiceSpec, Slice};
 
 /// Bounds memory in a program that never calls [`Cluster::take_trigger_times`].

@@ -65,16 +65,14 @@ impl Cluster {
         let name = Quoted(&self.node_name);
         let addresses = self.addresses();
         if self.has_node() && addresses.is_empty() && self.proxy.node_port_addresses.is_none() {
-            doubt(format!(
-                "Node {name} has no IP address, so no node port is served"
-            ));
+            let effect = "no node port is served";
+            doubt(format!("Node {name} has no IP address, so {effect}"));
         }
         let pods = self.pod_networks();
         let by_node = self.proxy.detect_local == DetectLocal::NodeCidr;
         if by_node && self.has_node() && pods.is_empty() {
-            doubt(format!(
-                "detectLocalMode is NodeCIDR, but Node {name} has no podCIDR"
-            ));
+            let setting = "detectLocalMode is NodeCIDR";
+            doubt(format!("{setting}, but Node {name} has no podCIDR"));
         }
         // Only the versions that we serve and the node has matter. Without addresses it may have any.
         let used = |version: &IpVersion| {

@@ -23,9 +23,8 @@ impl Cluster {
 
     /// Every Service that is ours to serve.
     pub fn services(&self) -> impl Iterator<Item = Service> {
-        self.services
-            .iter()
-            .filter_map(|(id, entry)| self.build(id, entry))
+        let entries = self.services.iter();
+        entries.filter_map(|(id, entry)| self.build(id, entry))
     }
 
     /// If all Services together have more than 10,000,000 frontends, endpoints and source ranges,
@@ -139,16 +138,13 @@ impl Cluster {
         let skipped = self.skip.iter().map(String::as_str).filter(absent);
         let all = self.services.iter();
         let mismatched = all.filter(|(_, entry)| self.has_unmatched_port(entry));
+        let orphans = "EndpointSlices belong to Services that are not in the input";
+        let ports =
+            "Services have a port whose name and protocol match none in their EndpointSlices";
         let warnings = [
-            warn(
-                "EndpointSlices belong to Services that are not in the input",
-                owners,
-            ),
+            warn(orphans, owners),
             warn("Services to skip are not in the input", skipped.collect()),
-            warn(
-                "Services have a port whose name and protocol match none in their EndpointSlices",
-                mismatched.map(|(id, _)| &**id).collect(),
-            ),
+            warn(ports, mismatched.map(|(id, _)| &**id).collect()),
         ];
         warnings.into_iter().flatten().collect()
     }

@@ -138,8 +138,9 @@ fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
     };
     let cluster_cidrs = cluster_cidrs(fields);
     let detect_local = detect_local(fields);
-    let masquerading = masquerade_section(mode);
+    let (masquerading, _) = masquerade_sections(mode);
     let masquerade_all = fields.flag(&format!("{masquerading}.masqueradeAll"));
+    let bit = fields.number(&format!("{masquerading}.masqueradeBit"), 0..=31);
     if detect_local == DetectLocal::ClusterCidr && cluster_cidrs.is_empty() {
         let effect = match masquerade_all {
             true => "a Local external policy applies to them too",
@@ -179,14 +180,10 @@ fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
         detect_local,
         node_port_addresses: node_port_addresses(fields, mode, &mut notices),
         masquerade_all,
-        masquerade_bit: fields
-            .number(&format!("{masquerading}.masqueradeBit"), 0..=31)
-            .unwrap_or(14),
+        masquerade_bit: bit.unwrap_or(14),
         sync_period,
         min_sync_period: min_sync_period.unwrap_or(sync_period.min(Duration::from_secs(1))),
-        config_sync_period: fields
-            .period("configSyncPeriod")
-            .unwrap_or(Duration::from_mins(15)),
+        config_sync_period: (fields.period("configSyncPeriod")).unwrap_or(Duration::from_mins(15)),
         conntrack: conntrack(fields),
         oom_score_adj: fields.number("oomScoreAdj", -1000..=1000).unwrap_or(-999),
         verbosity: fields.number("logging.verbosity", ANY).unwrap_or(0),
@@ -195,11 +192,11 @@ fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
     }
 }
 
-/// IPVS mode masquerades through iptables, and reads that section for it.
-fn masquerade_section(mode: Mode) -> Mode {
+/// The section whose masquerade settings count, and the other. IPVS mode masquerades through iptables.
+fn masquerade_sections(mode: Mode) -> (Mode, Mode) {
     match mode {
-        Mode::Ipvs => Mode::Iptables,
-        mode => mode,
+        Mode::Nftables => (Mode::Nftables, Mode::Iptables),
+        Mode::Iptables | Mode::Ipvs => (Mode::Iptables, Mode::Nftables),
     }
 }
 
@@ -343,10 +340,7 @@ fn other_sections(fields: &mut Fields, mode: Mode, notices: &mut Vec<Notice>) {
         fields.discard(&format!("{section}.syncPeriod"));
         fields.discard(&format!("{section}.minSyncPeriod"));
     }
-    let (read, unread) = match masquerade_section(mode) {
-        Mode::Nftables => (Mode::Nftables, Mode::Iptables),
-        read => (read, Mode::Nftables),
-    };
+    let (read, unread) = masquerade_sections(mode);
     for (name, default) in [("masqueradeAll", "false"), ("masqueradeBit", "14")] {
         let path = format!("{unread}.{name}");
         if fields.text(&path).is_some_and(|value| value != default) {

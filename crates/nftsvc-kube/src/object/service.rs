@@ -4,7 +4,7 @@ use std::time::Duration;
 use nftsvc::{Balancing, IpVersion, Policy, Protocol, Sources};
 
 use super::check::{FirstFault, Notices, PROTOCOLS};
-use super::decode::Fault;
+use super::decode::{Fault, Label};
 use super::raw::{Audience, Raw, Spec};
 use crate::address::{self, VERSIONS, parse_ip, parse_network};
 use crate::notice::{Severity, choose};
@@ -15,12 +15,7 @@ const BALANCINGS: &[(&str, Balancing)] = &[
     ("flow-hash", Balancing::FlowHash),
     ("source-hash", Balancing::SourceHash),
 ];
-const TYPES: &[(&str, ())] = &[
-    ("ClusterIP", ()),
-    ("NodePort", ()),
-    ("LoadBalancer", ()),
-    ("ExternalName", ()),
-];
+const TYPES: [&str; 4] = ["ClusterIP", "NodePort", "LoadBalancer", "ExternalName"];
 const DEFAULT_AFFINITY_SECONDS: i64 = 10_800;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +52,7 @@ impl ServiceSpec {
     ) -> Box<Self> {
         let (spec, annotations) = (&raw.spec, &raw.metadata.annotations);
         let mut fault = FirstFault(fault);
-        fault.choose("spec.type", &spec.service_type, TYPES);
+        fault.choose("spec.type", &spec.service_type, &TYPES.map(|it| (it, ())));
         let cluster_ips = cluster_ips(spec, &mut fault);
         let ports = ports(spec, &mut fault);
         let affinity = affinity(spec, &mut fault);
@@ -67,8 +62,8 @@ impl ServiceSpec {
 
         // The API server does not validate annotations, so a bad one must not cost the whole Service.
         let skips = &[("false", false), ("true", true)];
-        let skip = annotation("nftsvc/skip", annotations.skip.as_deref(), skips, notices);
-        let balancing = annotations.balancing.as_deref();
+        let skip = annotation("nftsvc/skip", &annotations.skip, skips, notices);
+        let balancing = &annotations.balancing;
         let balancing = annotation("nftsvc/balancing", balancing, BALANCINGS, notices);
 
         let served = |ip: &IpAddr| cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4());
@@ -77,20 +72,7 @@ impl ServiceSpec {
         let mut ingress = ingress_ips(raw, notices);
         if fault.0.is_none() {
             ingress.retain(served);
-            // Such an address looks like IPv6, so its author would not expect it to be ignored.
-            let ingress = raw.status.load_balancer.ingress.iter().map(|it| &it.ip);
-            for text in ingress
-                .chain(&spec.external_ips)
-                .filter(|it| it.contains(':'))
-            {
-                if let Some(ip) = parse_ip(text).ok().filter(|ip| ip.is_ipv4() && !served(ip)) {
-                    let cause = "is ignored, as there is no IPv4 cluster IP";
-                    notices.add(
-                        Severity::Warning,
-                        format_args!("{text} means {ip}, and {cause}"),
-                    );
-                }
-            }
+            warn_of_mapped(raw, served, notices);
         }
         let checked = spec.service_type == "LoadBalancer" && external_policy == Policy::Local;
         Box::new(Self {
@@ -113,16 +95,10 @@ impl ServiceSpec {
     }
 }
 
-fn annotation<T: Copy>(
-    key: &str,
-    word: Option<&str>,
-    all: &[(&str, T)],
-    notices: &mut Notices,
-) -> T {
-    choose(word.unwrap_or_default(), all).unwrap_or_else(|cause| {
-        notices.error(format_args!("annotation {key}: {cause}"));
-        all[0].1
-    })
+fn annotation<T: Copy>(key: &str, word: &Label<'_>, all: &[(&str, T)], to: &mut Notices) -> T {
+    let chosen = choose(word.as_deref().unwrap_or_default(), all);
+    let chosen = chosen.inspect_err(|cause| to.error(format_args!("annotation {key}: {cause}")));
+    chosen.unwrap_or(all[0].1)
 }
 
 fn cluster_ips(spec: &Spec<'_>, fault: &mut FirstFault) -> Box<[IpAddr]> {
@@ -190,6 +166,18 @@ fn affinity(spec: &Spec<'_>, fault: &mut FirstFault) -> Option<Duration> {
         fault.fail(field, format!("{seconds} is not from 1 to 86400"));
     }
     Some(Duration::from_secs(seconds.unsigned_abs()))
+}
+
+/// An IPv4-mapped address looks like IPv6, so its author would not expect an IPv6 Service to ignore it.
+fn warn_of_mapped(raw: &Raw<'_>, served: impl Fn(&IpAddr) -> bool, notices: &mut Notices) {
+    let ingress = raw.status.load_balancer.ingress.iter().map(|it| &it.ip);
+    for text in ingress.chain(&raw.spec.external_ips) {
+        let ignored = |ip: &IpAddr| text.contains(':') && ip.is_ipv4() && !served(ip);
+        if let Some(ip) = parse_ip(text).ok().filter(ignored) {
+            let text = format_args!("{text} means {ip}, and is ignored: no cluster IP is IPv4");
+            notices.add(Severity::Warning, text);
+        }
+    }
 }
 
 /// The addresses that a load balancer sends to the node unchanged.

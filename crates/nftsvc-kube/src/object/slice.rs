@@ -68,16 +68,12 @@ impl Slice {
         let mut ports = Vec::with_capacity(raw.ports.len());
         for (index, port) in raw.ports.iter().enumerate() {
             let field = format_args!("ports[{index}].protocol");
-            let protocol = fault.check(field, choose(&port.protocol, PROTOCOLS));
-            ports.extend(
-                protocol
-                    .filter(|_| port.number != 0)
-                    .map(|protocol| SlicePort {
-                        name: port.name.as_ref().into(),
-                        protocol,
-                        number: port.number,
-                    }),
-            );
+            let protocol = fault.choose(field, &port.protocol, PROTOCOLS);
+            ports.extend((port.number != 0).then(|| SlicePort {
+                name: port.name.as_ref().into(),
+                protocol,
+                number: port.number,
+            }));
         }
         if let Some(index) = raw.endpoints.iter().position(has_too_many_hints) {
             let (count, bytes) = (limits::HINTS, limits::HINT_BYTES);

@@ -136,9 +136,8 @@ impl ApiServer {
             (None, None) => kube::Config::incluster()?,
         };
         config.cluster_url = url.unwrap_or(config.cluster_url);
-        config
-            .headers
-            .push((USER_AGENT, HeaderValue::from_static(AGENT)));
+        let agent = HeaderValue::from_static(AGENT);
+        config.headers.push((USER_AGENT, agent));
         // As in client-go, the file beats an inline token, and may end with a newline.
         if let Some(path) = config.auth_info.token_file.take() {
             match std::fs::read_to_string(&path) {
@@ -156,10 +155,8 @@ impl ApiServer {
         tcp.set_keepalive(Some(Duration::from_secs(15)));
         tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
         tcp.set_keepalive_retries(Some(3));
-        let host = config
-            .cluster_url
-            .authority()
-            .ok_or("the server's URL has no host")?;
+        let host = config.cluster_url.authority();
+        let host = host.ok_or("the server's URL has no host")?;
         Ok(Client {
             host: host.as_str().rsplit('@').next().unwrap_or_default().into(),
             kube: match config.cluster_url.scheme_str() {
@@ -176,15 +173,13 @@ fn stack(
     connector: impl Connect + Clone + Send + Sync + 'static,
 ) -> Result<kube::Client, kube::Error> {
     let mut http = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+    http.http1_max_buf_size(128 << 10);
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)
         .layer(config.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(
-            http.http1_max_buf_size(128 << 10)
-                .build::<_, Body>(connector),
-        );
+        .service(http.build::<_, Body>(connector));
     Ok(kube::Client::new(service, "default"))
 }
 

@@ -11,10 +11,10 @@ use kube::core::params::{ListParams, VersionMatch, WatchParams};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tower::BoxError;
-use tracing::{debug, error, info, warn};
+use tracing::{debug, info, warn};
 
 use super::client::{Client, describe};
-use super::stream::{Item, Sink, Status, Stream, WatchEvent};
+use super::stream::{Change, Item, Sink, Status, Stream};
 use crate::cluster::Cluster;
 use crate::object::{Kind, Object};
 
@@ -90,52 +90,50 @@ impl Follower {
         loop {
             let start = Instant::now();
             let result = AssertUnwindSafe(self.follow()).catch_unwind().await;
+            let result = result.unwrap_or_else(|_| {
+                // Our resource version may be past an event that was never delivered.
+                self.must_list = true;
+                Err("the task panicked".into())
+            });
             let steady = !self.must_list && start.elapsed() > STEADY;
             if steady {
                 (pauses, expired) = (PAUSES.build(), false);
             }
             let mut wait = pauses.next().unwrap_or(LONGEST_PAUSE);
-            match result {
-                // The server ends every watch after the time that we asked for.
-                Ok(Ok(())) if steady => wait = Duration::ZERO,
-                Ok(Ok(())) => {}
-                Ok(Err(error)) => {
-                    let status = error.downcast_ref::<Status>();
-                    match status.map(|status| status.code) {
-                        // Permissions are checked first, so an unknown kind can give 403 too.
-                        Some(403 | 404) if kind == Kind::ServiceCidr => {
-                            if !replace(&mut unavailable, true) {
-                                warn!("going on without ServiceCIDRs until there are any: {error}");
-                            }
-                            self.send(Event::Unavailable(kind)).await;
+            if let Err(error) = result {
+                let status = error.downcast_ref::<Status>();
+                match status.map(|status| status.code) {
+                    // Permissions are checked first, so an unknown kind can give 403 too.
+                    Some(403 | 404) if kind == Kind::ServiceCidr => {
+                        if !replace(&mut unavailable, true) {
+                            warn!("going on without ServiceCIDRs until there are any: {error}");
                         }
-                        // Our resource version is too old (410), or newer than the server's (504).
-                        Some(410 | 504) => {
-                            info!("listing {kind} objects again: {error}");
-                            // This is the usual first answer after an outage, so do not wait long.
-                            if !replace(&mut expired, true) {
-                                wait = PAUSES.build().next().unwrap_or(wait);
-                            }
-                            if replace(&mut self.must_list, true) {
-                                self.resource_version.clear();
-                            }
+                        self.send(Event::Unavailable(kind)).await;
+                    }
+                    // Our resource version is too old (410), or newer than the server's (504).
+                    Some(410 | 504) => {
+                        info!("listing {kind} objects again: {error}");
+                        // This is the usual first answer after an outage, so do not wait long.
+                        if !replace(&mut expired, true) {
+                            wait = PAUSES.build().next().unwrap_or(wait);
                         }
-                        _ => {
-                            let cause = describe(&*error);
-                            warn!("cannot follow {kind} objects, and will try again: {cause}");
-                            // A new watch would be sent the same malformed event. A list gets past it.
-                            self.must_list |= error.is::<serde_json::Error>();
+                        if replace(&mut self.must_list, true) {
+                            self.resource_version.clear();
                         }
                     }
-                    let asked = status.map_or(0, |status| status.details.retry_after_seconds);
-                    let asked = Duration::from_secs(asked).min(LONGEST_PAUSE);
-                    wait = wait.max(asked.mul_f32(1.0 + fastrand::f32()));
+                    _ => {
+                        let cause = describe(&*error);
+                        warn!("cannot follow {kind} objects, and will try again: {cause}");
+                        // A new watch would be sent the same malformed event. A list gets past it.
+                        self.must_list |= error.is::<serde_json::Error>();
+                    }
                 }
-                Err(_) => {
-                    error!("following {kind} objects ended in a panic: listing them again");
-                    // Our resource version may be past an event that was never delivered.
-                    self.must_list = true;
-                }
+                let asked = status.map_or(0, |status| status.details.retry_after_seconds);
+                let asked = Duration::from_secs(asked).min(LONGEST_PAUSE);
+                wait = wait.max(asked.mul_f32(1.0 + fastrand::f32()));
+            } else if steady {
+                // The server ends every watch after the time that we asked for.
+                wait = Duration::ZERO;
             }
             sleep(wait).await;
             self.client.renew().await;
@@ -190,19 +188,14 @@ impl Follower {
             self.resource.watch(&params, &self.resource_version)?,
         )
         .await?;
-        while let Some(event) = stream.event(self.kind).await? {
-            let (WatchEvent::Put(item) | WatchEvent::Delete(item) | WatchEvent::Bookmark(item)) =
-                &event;
+        while let Some((change, item)) = stream.event(self.kind).await? {
             if !item.resource_version().is_empty() {
-                item.resource_version()
-                    .clone_into(&mut self.resource_version);
+                self.resource_version = item.resource_version().into();
             }
-            match event {
-                WatchEvent::Put(item) => self.put(item).await,
-                WatchEvent::Delete(item) => {
-                    self.send(Event::Delete(self.kind, item.id().into())).await
-                }
-                WatchEvent::Bookmark(_) => {}
+            match change {
+                Change::Put => self.put(item).await,
+                Change::Delete => self.send(Event::Delete(self.kind, item.id().into())).await,
+                Change::Bookmark => {}
             }
         }
         Ok(())

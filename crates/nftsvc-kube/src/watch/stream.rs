@@ -29,11 +29,8 @@ impl Item {
     fn damaged(Named { metadata }: Named, cause: serde_json::Error) -> Self {
         let namespace = metadata.namespace.map(|namespace| namespace + "/");
         let id = namespace.unwrap_or_default() + &metadata.name;
-        Self::Damaged {
-            id,
-            version: metadata.resource_version,
-            cause,
-        }
+        let version = metadata.resource_version;
+        Self::Damaged { id, version, cause }
     }
 
     pub fn id(&self) -> &str {
@@ -83,10 +80,11 @@ pub(super) struct Details {
     pub retry_after_seconds: u64,
 }
 
-pub(super) enum WatchEvent {
-    Put(Item),
-    Delete(Item),
-    Bookmark(Item),
+/// The type of a watch event.
+pub(super) enum Change {
+    Put,
+    Delete,
+    Bookmark,
 }
 
 /// The body of an answer.
@@ -98,15 +96,12 @@ pub(super) struct Stream {
 
 impl Stream {
     pub fn new(body: Body) -> Self {
-        Self {
-            body,
-            buffer: Vec::new(),
-            used: 0,
-        }
+        let (buffer, used) = (Vec::new(), 0);
+        Self { body, buffer, used }
     }
 
     /// The next event of a watch, or `None` at its end. An error event is a [`Status`].
-    pub async fn event(&mut self, kind: Kind) -> Result<Option<WatchEvent>, BoxError> {
+    pub async fn event(&mut self, kind: Kind) -> Result<Option<(Change, Item)>, BoxError> {
         #[derive(Deserialize)]
         struct Line<'a> {
             r#type: &'a str,
@@ -130,18 +125,18 @@ impl Stream {
         let text = String::from_utf8_lossy(&self.buffer[self.used - length..self.used]);
         let line: Line<'_> = serde_json::from_str(&text)?;
         let object = line.object.get();
-        let event = match line.r#type {
-            "ADDED" | "MODIFIED" => WatchEvent::Put,
-            "DELETED" => WatchEvent::Delete,
+        let change = match line.r#type {
+            "ADDED" | "MODIFIED" => Change::Put,
+            "DELETED" => Change::Delete,
             "ERROR" => return Err(serde_json::from_str::<Status>(object)?.into()),
-            _ => WatchEvent::Bookmark,
+            _ => Change::Bookmark,
         };
-        Ok(Some(event(
-            match OfKind(kind).deserialize(&mut serde_json::Deserializer::from_str(object)) {
-                Ok(object) => Item::Whole(object),
-                Err(cause) => Item::damaged(serde_json::from_str(object)?, cause),
-            },
-        )))
+        let mut json = serde_json::Deserializer::from_str(object);
+        let item = match OfKind(kind).deserialize(&mut json) {
+            Ok(object) => Item::Whole(object),
+            Err(cause) => Item::damaged(serde_json::from_str(object)?, cause),
+        };
+        Ok(Some((change, item)))
     }
 
     /// Reads a List, and hands over its items one by one.
