@@ -22,11 +22,13 @@ impl Notices {
     const LIMIT: usize = 10;
 
     pub fn add(&mut self, severity: Severity, text: impl fmt::Display) {
-        match self.0.len() {
-            ..Self::LIMIT => self.0.push(Notice::new(severity, text)),
-            Self::LIMIT => self.0.push(Notice::new(severity, "and more")),
-            _ => {}
+        if self.0.len() < Self::LIMIT {
+            return self.0.push(Notice::new(severity, text));
         }
+        // One notice stands for the rest, and is an error if any of them is.
+        let earlier = self.0.drain(Self::LIMIT..).map(|it| it.severity());
+        let worst = earlier.fold(severity, Severity::max);
+        self.0.push(Notice::new(worst, "and more"));
     }
 
     pub fn error(&mut self, text: impl fmt::Display) {

@@ -177,3 +177,14 @@ fn a_node_that_is_leaving_or_unreadable_keeps_its_last_settings() {
     assert!(cluster.delete(Kind::Node, "node-a"));
     assert_eq!((cluster.node_eligible(), cluster.config()), (false, config));
 }
+
+#[test]
+fn an_error_is_not_lost_behind_many_warnings() {
+    let junk = "{type: InternalIP, address: junk}, ".repeat(20);
+    let node = NODE.replace("addresses: [", &format!("addresses: [{junk}"));
+    assert!(configured("", &[&node]).has_node());
+    let mut cluster = configured("", &[&node.replace("10.244.1.0/24", "junk")]);
+    assert!(!cluster.has_node());
+    let last = cluster.take_notices().pop().unwrap();
+    assert_eq!(last.severity(), nftsvc_kube::Severity::Error);
+}
