@@ -182,7 +182,7 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, ReadError> {
     }
     let text = match str::from_utf8(bytes) {
         Ok(text) if encoding == UTF_8 => Cow::from(text),
-        // Invalid bytes become U+FFFD, which is harmless: every value that we read is ASCII.
+        // Invalid bytes become U+FFFD, as Kubernetes allows only ASCII in the fields that we read.
         _ => {
             let (mut text, mut decoder) = (String::new(), DecodeReaderBytesBuilder::new());
             let mut reader = decoder.encoding(Some(encoding)).build(bytes);
