@@ -10,7 +10,7 @@ use crate::value::Plain;
 const HEADER_LEN: usize = size_of::<libc::ifaddrmsg>();
 const ATTEMPTS: usize = 16;
 
-/// Sorted, and each only once.
+/// The addresses of all interfaces, sorted and without duplicates.
 pub(crate) fn local(socket: &mut Socket) -> Result<Vec<IpAddr>> {
     let failed = |error: io::Error| Error::os("list the local addresses", error);
     for _ in 0..ATTEMPTS {

@@ -27,7 +27,7 @@ pub(super) fn unsent(error: io::Error, len: usize, limit: usize) -> Error {
 
 pub(super) fn unread(what: impl fmt::Display, error: io::Error) -> Error {
     let (kind, cause) = match error.raw_os_error() {
-        // That is netfilter's answer for a subsystem that it lacks.
+        // Netfilter answers EINVAL to a request for a subsystem that the kernel lacks.
         Some(libc::EINVAL) => (ErrorKind::Unsupported, NO_NFTABLES),
         Some(libc::ENOENT) => (ErrorKind::NotFound, "it does not exist"),
         _ => return Error::os(format_args!("read {what}"), error),

@@ -50,7 +50,8 @@ impl fmt::Display for Generation {
 /// A run of keys to read.
 pub(crate) type Run<'a> = Box<dyn Iterator<Item = Value> + 'a>;
 
-/// What a [`Connection`] needs of a ruleset. Reads may be torn by others' commits.
+/// What a [`Connection`] needs of a ruleset. If somebody commits during a read, the result may mix
+/// the states before and after.
 pub(crate) trait Backend: Send {
     /// If `keep` is false, the transaction is checked and undone.
     fn commit(
@@ -63,7 +64,7 @@ pub(crate) trait Backend: Send {
     fn tables(&mut self) -> Result<Vec<TableId>>;
     /// A table without the elements of its named sets.
     fn outline(&mut self, table: &TableId) -> Result<Option<Table>>;
-    /// At least the named sets of an outline.
+    /// A table with its named sets, without their elements. It may hold chains and objects too.
     fn sets(&mut self, table: &TableId) -> Result<Option<Table>> {
         self.outline(table)
     }
@@ -75,7 +76,7 @@ pub(crate) trait Backend: Send {
         set: &mut AnySet,
         runs: &mut dyn Iterator<Item = Run<'a>>,
     ) -> Result<()>;
-    /// Of packet traces, or else of changes.
+    /// Listens for packet traces if `traces` is true, and otherwise for changes to the ruleset.
     fn monitor(&self, traces: bool) -> Result<Monitor>;
     fn sibling(&self) -> Result<Box<dyn Backend>>;
     fn port_id(&self) -> u32;
@@ -406,7 +407,8 @@ impl Connection {
         })
     }
 
-    /// A read that a commit has torn counts as a conflict, whether it failed or not.
+    /// Turns a read into a conflict if somebody committed since `generation`: its result, or its
+    /// error, may come from a mix of two states.
     fn unless_changed<T>(&mut self, generation: Generation, read: Result<T>) -> Result<T> {
         if self.generation()? == generation {
             read

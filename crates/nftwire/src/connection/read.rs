@@ -34,7 +34,8 @@ impl Kernel {
             name.into_iter()
                 .for_each(|(kind, name)| _ = out.str(kind, name));
         };
-        // Not every kind of dump heeds the filter.
+        // Some dumps ignore the table's name in the request, so check it in each reply. It is
+        // attribute 1 in all of them.
         const _: () =
             assert!(chain::TABLE == 1 && rule::TABLE == 1 && set::TABLE == 1 && object::TABLE == 1);
         self.query(kind, DUMP, Some(id.family), filter, |_, reply| {
@@ -62,7 +63,7 @@ impl Kernel {
         Ok(tables)
     }
 
-    /// Fails with `ERESTART` if it is worth another try.
+    /// Fails with `ERESTART` if the table changed during the read, so that the caller tries again.
     pub(super) fn read_outline(&mut self, id: &TableId) -> io::Result<Option<Table>> {
         let missing = |error: &io::Error| error.raw_os_error() == Some(libc::ENOENT);
         if id.name.len() > 255 || id.name.contains('\0') {
@@ -206,7 +207,8 @@ impl Kernel {
                 Some((elements::SET, set.name())),
                 |reply| collector.add(reply),
             )?;
-            // What packets add shifts a dump too, and need never end.
+            // Packets that add elements also cause repeats, and may never stop. So a dynamic set
+            // gets only one more attempt.
             if !collector.saw_repeats() || (set.is_dynamic() && attempt > 0) {
                 return Ok(collector.finish());
             }

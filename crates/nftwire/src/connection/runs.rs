@@ -21,7 +21,7 @@ const FIRST_ASK: usize = 8;
 
 struct Open<'a> {
     keys: Run<'a>,
-    /// The next key, which shows that the run has not ended.
+    /// The next key to ask for, taken ahead of time to learn whether the run has ended.
     next: Option<Value>,
     /// How many keys to ask for. It doubles while they are all there.
     ask: usize,
@@ -117,7 +117,8 @@ impl Kernel {
                 .and(refused)
                 .inspect_err(|_| self.socket.drain())
                 .map_err(failed)?;
-            // In a loop of their own, the cache misses of these insertions overlap.
+            // Insert in a separate loop, where the processor can wait for several cache misses at
+            // once.
             answers
                 .drain(..)
                 .for_each(|(element, _)| _ = found.insert(element));

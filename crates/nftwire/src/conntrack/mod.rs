@@ -30,7 +30,8 @@ const NEW: u8 = 0;
 const GET: u8 = 1;
 const DELETE: u8 = 2;
 const FAMILY_HEADER_LEN: usize = 4;
-/// Every one of them may fail, and all the errors must fit the default receive buffer.
+/// How many deletions are sent at once. Each may fail, and all their errors must fit the default
+/// receive buffer.
 const DELETES_PER_SEND: usize = 96;
 
 fn begin(

@@ -202,7 +202,8 @@ impl<'a> Diff<'a> {
             .map(|(set, kept)| (set, kept.filter(|_| !self.sets.contains(set.name()))))
     }
 
-    /// References go before their targets, and come after them.
+    /// The kernel refuses dangling references. So rules and elements are deleted before the chains,
+    /// sets and objects that they use, and added after them.
     fn queue(&self, queue: &mut Queue<'_>) {
         let (current, desired) = (self.current, self.desired);
         let new_rules = self.delete_rules(queue);
@@ -309,17 +310,17 @@ impl<'a> Diff<'a> {
                 continue;
             }
             let (before, after) = (&*old.merged(), &*new.merged());
-            let differing = |(element, twin): (&Element, Option<&Element>)| {
-                let stays = twin == Some(element) && !(any_stale && self.element_is_stale(element));
+            let differing = |(element, same): (&Element, Option<&Element>)| {
+                let stays = same == Some(element) && !(any_stale && self.element_is_stale(element));
                 (!stays).then(|| element.clone())
             };
             let list = |elements| ElementList {
                 set: new.definition.clone(),
                 elements: Listed::Some(elements),
             };
-            let coming: Vec<_> = after.with_twins(before).filter_map(differing).collect();
+            let coming: Vec<_> = after.paired_with(before).filter_map(differing).collect();
             if after.len() - coming.len() < before.len() {
-                let going = before.with_twins(after).filter_map(differing);
+                let going = before.paired_with(after).filter_map(differing);
                 queue.push(Action::DeleteElements(list(going.collect())));
             }
             if !coming.is_empty() {

@@ -49,9 +49,9 @@ impl Transaction {
                 continue;
             };
             let taken = |element: &&Element| {
-                let twin = set.elements.twin(element);
+                let same = set.elements.with_keys_of(element);
                 element.get_comment().is_none_or(|text| text == tag)
-                    && twin.is_some_and(|twin| twin.datum != element.datum)
+                    && same.is_some_and(|same| same.datum != element.datum)
             };
             let lost = AnySet {
                 elements: Arc::new(wanted.elements().filter(taken).cloned().collect()),
@@ -157,7 +157,7 @@ fn merge_elements(set: &mut AnySet, desired: Option<&AnySet>, tag: &str) {
     }
     for element in desired.into_iter().flat_map(AnySet::elements) {
         // Another owner's element for the same key stays.
-        if set.elements.twin(element).is_none() {
+        if set.elements.with_keys_of(element).is_none() {
             let mut element = element.clone();
             element
                 .extra_mut()

@@ -1,4 +1,4 @@
-//! What rules can change of a packet, and the ways that chance splits it into.
+//! What rules can change of a packet, and the branches that random numbers split its way into.
 
 use std::hash::Hash;
 use std::net::{IpAddr, SocketAddr};
@@ -23,10 +23,12 @@ pub enum Tracking {
     New,
 }
 
-/// A packet and its connection. Equal flows have the same future.
+/// A packet and its connection. The remaining rules treat equal flows alike, so their branches can
+/// be joined.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Flow {
-    /// `None`, like the port, once the kernel has chosen it.
+    /// `None` after a translation for which the kernel picks the address, such as masquerade. The
+    /// same holds for the port.
     pub source: Option<IpAddr>,
     pub source_port: Option<u16>,
     pub destination: SocketAddr,
@@ -37,7 +39,7 @@ pub struct Flow {
     pub changes: Vec<Change>,
 }
 
-/// What the packet has made of one key of a dynamic set.
+/// A change that this packet has made to one key of a dynamic set.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Change {
     pub table: TableId,
@@ -75,8 +77,8 @@ impl Branch {
     }
 }
 
-/// Joins the branches that have equal flows and go on alike. Without it, a ladder of draws would
-/// cost the product of its rungs.
+/// Joins the branches that have equal flows and go on alike. Otherwise each rule that draws a
+/// random number would multiply the number of branches.
 pub fn merge<T: Hash + Eq>(branches: Vec<(Branch, T)>) -> Vec<(Branch, T)> {
     if branches.len() < 2 {
         return branches;

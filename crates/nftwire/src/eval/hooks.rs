@@ -11,7 +11,7 @@ use crate::value::{CtStatus, IpVersion, Proto};
 
 const CONNTRACK: i32 = -200;
 
-/// A base chain, and its place among all.
+/// A base chain, with its position among the base chains of all tables.
 struct Attached<'a> {
     table: &'a Table,
     chain: &'a Chain,
@@ -24,7 +24,8 @@ pub struct Path<'a> {
     packet: &'a Packet,
     /// In the order in which they run.
     chains: Vec<Attached<'a>>,
-    /// When the first nat chain brought the kernel's own NAT hooks.
+    /// The position of the first nat chain. The kernel registers its own NAT hooks with that chain,
+    /// which decides their order among chains of equal priority.
     nat_age: Option<usize>,
 }
 

@@ -149,7 +149,7 @@ impl<'a> Site<'a> {
         last.map_or(Ok(()), |chance| follow(branch, chance))
     }
 
-    /// Whether statements change nothing, however their open conditions turn out.
+    /// Whether statements change nothing, even if the conditions that cannot be evaluated hold.
     fn cannot_matter(&self, statements: &'a [Statement], branch: &Branch) -> bool {
         use Statement::{ConnLimit, Counter, Last, Limit, Log, Match, Object, Quota};
         for statement in statements {

@@ -1,4 +1,4 @@
-//! What one statement does, for each way that its draws can fall.
+//! What one statement does, for each result of the random numbers that it draws.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -195,7 +195,8 @@ impl<'a> Reading<'_, 'a> {
             "ct mark" if self.tracking()? == Tracking::New => {
                 flow.connection_mark = number(&self.value(value)?) as u32;
             }
-            // No fate depends on these, unless a rule reads them: that is not known either.
+            // Setting these can be ignored: it matters only to a rule that reads them, and such a
+            // rule already makes the outcome unknown.
             "ct mark"
             | "meta nftrace"
             | "meta priority"
@@ -332,7 +333,8 @@ impl<'a> Reading<'_, 'a> {
             }
             _ => return unknown("this translation is not interpreted on this hook"),
         };
-        // A translation that changes nothing settles the matter, but does not count as one.
+        // A translation to the same address stops later NAT rules, but the kernel does not mark the
+        // connection as translated.
         if *flow != *self.flow {
             flow.status = flow.status | changed;
         }

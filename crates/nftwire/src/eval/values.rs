@@ -12,7 +12,7 @@ use crate::value::{
     AddrType, CtState, IfName, IpVersion, Proto, TcpFlags, Value, layout, number, swap_host_order,
 };
 
-/// The most ways in which the draws of one statement may fall.
+/// The most combinations of random numbers that are tried for one statement.
 const MOST_DRAWS: u64 = 1 << 20;
 
 /// The elements that lookups found, with the names of their sets.
@@ -20,7 +20,7 @@ pub type Found<'a> = Vec<(&'a Name, &'a Element)>;
 
 /// Why an expression has no value.
 pub enum Stop {
-    /// It has none in the kernel either, and the rule ends.
+    /// The packet lacks the field, or a map lacks the key. As in the kernel, the rule ends.
     Miss,
     Unknown(String),
 }
@@ -29,7 +29,8 @@ pub fn unknown<T>(cause: impl Into<String>) -> Result<T, Stop> {
     Err(Stop::Unknown(cause.into()))
 }
 
-/// One statement's view of a packet. It is read again for each way that its draws can fall.
+/// One statement's view of a packet. It is evaluated once for each combination of the random
+/// numbers that it draws.
 pub struct Reading<'r, 'a> {
     pub site: &'r Site<'a>,
     pub flow: &'r Flow,
@@ -194,7 +195,8 @@ impl<'r, 'a> Reading<'r, 'a> {
     /// `Ok(None)` on a hook that has no leaving interface.
     fn departure(&self) -> Result<Option<&'a str>, Stop> {
         let to = match self.site.hook {
-            // It is routed anew only after the whole hook.
+            // The kernel routes a translated packet again only after the output hook, so the
+            // original destination still decides.
             Hook::Output => self.site.packet.destination.ip(),
             Hook::Forward | Hook::Postrouting => self.flow.destination.ip(),
             _ => return Ok(None),
@@ -301,7 +303,8 @@ impl<'r, 'a> Reading<'r, 'a> {
         }
     }
 
-    /// What the packet itself has made of a key, if it changed it.
+    /// What a dynamic set holds for a key if this packet has changed it: `Some(None)` if it deleted
+    /// the key.
     fn changed(&self, set: &AnySet, key: &Value) -> Option<Option<Datum>> {
         let mut changes = self.flow.changes.iter();
         let change = changes

@@ -116,7 +116,8 @@ impl Field {
     pub(crate) const NFPROTO: Self = Self::named("meta nfproto");
     pub(crate) const PROTOCOL: Self = Self::named("meta protocol");
 
-    /// Only for constants, where a wrong name fails the build.
+    /// Finds a field by its name. It panics on an unknown name, so call it only in constants, where
+    /// that fails the build.
     pub(crate) const fn named(name: &str) -> Self {
         let mut index = 0;
         while !ROWS[index].0.eq_ignore_ascii_case(name) {

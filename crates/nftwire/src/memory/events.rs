@@ -19,7 +19,7 @@ const CAPACITY: usize = 1 << 15;
 pub(super) struct Listeners(Vec<Weak<Mutex<Inbox>>>);
 
 impl Listeners {
-    /// A monitor of traces never hears anything.
+    /// Adds a monitor. One for traces gets no events, because no packets pass through this ruleset.
     pub fn add(&mut self, traces: bool) -> io::Result<Monitor> {
         let (button, bell) = UnixDatagram::pair()?;
         bell.set_nonblocking(true)?;
@@ -34,7 +34,8 @@ impl Listeners {
         Ok(Monitor(Box::new(Listener { inbox, bell })))
     }
 
-    /// A request has the form of its notification, so the events are decoded from the batch.
+    /// The kernel's events have the same format as the requests that cause them, so decode the
+    /// events from the batch.
     pub fn notify(&self, batch: &Batch, effective: &[bool], sender: u32, generation: Generation) {
         for inbox in self.0.iter().filter_map(Weak::upgrade) {
             let mut inbox = lock(&inbox);
@@ -96,7 +97,8 @@ struct Inbox {
     events: VecDeque<Event>,
     listening: bool,
     ignored: Option<u32>,
-    /// One datagram is on its way to the listener for as long as events wait.
+    /// Makes the monitor's descriptor readable: one datagram sent here stays unread for as long as
+    /// events wait.
     button: UnixDatagram,
 }
 

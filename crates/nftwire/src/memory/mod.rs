@@ -222,7 +222,8 @@ impl Tables {
         }
     }
 
-    /// Only the tables that the transaction touched are not shared.
+    /// Checks the tables that the transaction touched. Those were copied, so they are the ones for
+    /// which `Arc::get_mut` succeeds.
     fn finish(&mut self) -> Result<()> {
         self.0
             .values_mut()

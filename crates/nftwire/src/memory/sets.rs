@@ -79,7 +79,7 @@ impl Stored {
                 .table
                 .set_mut(&list.set.name)
                 .ok_or_else(|| missing("set", &list.set.name))?;
-            if let Some(old) = set.elements.twin(element) {
+            if let Some(old) = set.elements.with_keys_of(element) {
                 if exclusive || old.datum != element.datum {
                     return Err(refuse(
                         libc::EEXIST,
@@ -111,7 +111,7 @@ impl Stored {
             let by_any_key = set.has_intervals() && !set.has_end_elements();
             let old = set
                 .elements
-                .twin(element)
+                .with_keys_of(element)
                 .or_else(|| by_any_key.then(holder)?);
             let old = old
                 .ok_or_else(|| {

@@ -32,7 +32,8 @@ impl Stored {
         }
     }
 
-    /// Says whether the kernel would count it as a change. The table itself is the caller's to delete.
+    /// Applies an action, and says whether the kernel would count it as a change. The caller
+    /// handles `DeleteTable`.
     pub fn apply(&mut self, action: &Action, exclusive: bool) -> Result<bool> {
         match action {
             Action::AddTable { .. } if exclusive => return Err(exists("table")),
@@ -170,7 +171,8 @@ impl Stored {
     }
 
     fn add_rule(&mut self, new: &NewRule) -> Result<()> {
-        // They reach the kernel ahead of their rule.
+        // The kernel gets a rule's anonymous maps first, so a missing target in one of them is the
+        // first error.
         Target::of_anonymous_maps(&new.rule)
             .iter()
             .try_for_each(|target| target.check(&self.table))?;

@@ -47,8 +47,9 @@ impl Needs {
         }
     }
 
-    /// The network header that goes with ICMP of one version. It is tested for, as `nft` does,
-    /// unless the rule has settled a protocol itself.
+    /// The network header that is needed, or else the one that the transport protocol suggests:
+    /// IPv4 for ICMP and IGMP, IPv6 for ICMPv6. Like `nft`, we test for a suggested header only if
+    /// the rule has not tested the transport protocol itself.
     pub fn usual_network(self) -> Option<Header> {
         self.network.or(match self.transport {
             Some(1 | 2) => Some(Header::Ip),

@@ -33,7 +33,7 @@ pub struct Element {
     pub(crate) extra: Option<Box<Extra>>,
 }
 
-/// What most elements do without.
+/// The rarely used parts of an element, boxed so that a plain element stays small.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Extra {
     pub end: Option<Value>,
@@ -211,24 +211,25 @@ impl Elements {
 
     /// The element with the same keys as `other`.
     #[inline]
-    pub fn twin(&self, other: &Element) -> Option<&Element> {
+    pub fn with_keys_of(&self, other: &Element) -> Option<&Element> {
         self.get(&other.key, other.end())
     }
 
-    /// Each element with its twin in `other`. Large sets tend to be filled in much the same order,
-    /// and trying the neighbour of the last twin first spares a cache miss.
-    pub fn with_twins<'a>(
+    /// Pairs each element with the one in `other` that has the same keys. Large sets tend to be
+    /// filled in much the same order, so looking just after the previous match first spares a cache
+    /// miss.
+    pub fn paired_with<'a>(
         &'a self,
         other: &'a Self,
     ) -> impl Iterator<Item = (&'a Element, Option<&'a Element>)> {
         let mut next = 0;
         self.0.iter().map(move |keyed| {
-            let neighbour = other.0.get_index(next).filter(|twin| *twin == keyed);
+            let neighbour = other.0.get_index(next).filter(|same| *same == keyed);
             let found = neighbour
-                .map(|twin| (next, twin))
+                .map(|same| (next, same))
                 .or_else(|| other.0.get_full(keyed));
             next = found.map_or(next, |(index, _)| index + 1);
-            (&keyed.0, found.map(|(_, twin)| &twin.0))
+            (&keyed.0, found.map(|(_, same)| &same.0))
         })
     }
 
@@ -247,7 +248,8 @@ impl Elements {
         self.0.retain(|keyed| keep(&keyed.0));
     }
 
-    /// Only a hint, as it may come from a message or an endless iterator.
+    /// Caps the reservation, because the number may come from a netlink message or from an endless
+    /// iterator.
     pub fn reserve(&mut self, additional: usize) {
         self.0.reserve(additional.min(1 << 20));
     }
@@ -354,6 +356,6 @@ impl PartialEq for Elements {
         self.len() == other.len()
             && self
                 .iter()
-                .all(|element| other.twin(element) == Some(element))
+                .all(|element| other.with_keys_of(element) == Some(element))
     }
 }

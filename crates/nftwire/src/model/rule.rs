@@ -35,7 +35,8 @@ impl PartialEq for Rule {
 
 impl Eq for Rule {}
 
-/// Rounds up to 20 ms, which every kernel's clock tick divides, so that it reads back the same.
+/// Rounds a timeout up to a multiple of 20 ms. The kernel stores it in clock ticks, and every tick
+/// length divides 20 ms, so it reads back unchanged.
 pub(crate) fn whole_millis(duration: Duration) -> Duration {
     Duration::from_millis(
         (duration.as_nanos().div_ceil(20_000_000).max(1) * 20).min(u64::MAX.into()) as u64,

@@ -187,7 +187,8 @@ impl PartialEq for SetRef {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Named(ours), Self::Named(theirs)) => ours == theirs,
-            // The rule gives the types, and the kernel the name. Packets fill a meter.
+            // Compare only the elements: the types follow from the rule, and the kernel chooses the
+            // name. For a meter, whose elements packets add, compare only the definition.
             (Self::Anonymous(ours), Self::Anonymous(theirs)) => match ours.is_dynamic() {
                 true => ours.definition == theirs.definition,
                 false => ours.elements == theirs.elements,

@@ -244,7 +244,7 @@ macro_rules! ids {
     )*};
 }
 
-/// Finds a name by its text, with no reference count to change.
+/// Looks a name up without cloning its `Arc`.
 #[derive(Hash)]
 struct Named<'a>(&'a Name);
 

@@ -73,7 +73,7 @@ impl<'a> Message<'a> {
     }
 }
 
-/// The kernel's no, with its extended acknowledgement.
+/// An error from the kernel, with the details of its extended acknowledgement.
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
     pub errno: i32,

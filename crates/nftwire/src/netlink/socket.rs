@@ -58,7 +58,8 @@ impl Namespace {
         // SAFETY: the call takes no pointer, and the descriptor is open.
         let enter =
             |file: &File| check(unsafe { libc::setns(file.as_raw_fd(), libc::CLONE_NEWNET) });
-        // Prove that the way back is open before leaving.
+        // Enter our own namespace first. If that is refused, we could not have returned from the
+        // other one.
         enter(&home)?;
         enter(target)?;
         let socket = Socket::open(protocol);

@@ -299,7 +299,9 @@ impl<'a> Printer<'a> {
 fn wants_protocol_first(statement: &Statement, sets: &dyn Sets) -> bool {
     let mut tracked_port = false;
     statement.walk(&mut |expression| tracked_port |= expression.is_tracked_port());
-    // For nft 1.0.6 such a port has no type until then, and it must have none if the set's has none.
+    // nft 1.0.6 gives a tracked port a type only after a test of the protocol. A set declared with
+    // `typeof` such a port has no type either, and then the test must be left out for the two to
+    // agree.
     statement.sets(&mut |set| {
         let declared = set.name().and_then(|name| sets.definition(name));
         tracked_port &=

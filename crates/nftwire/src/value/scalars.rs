@@ -251,7 +251,8 @@ impl From<&str> for IfName {
 
 impl Plain for IfName {
     fn with_bytes<R>(self, then: impl FnOnce(&[u8]) -> R) -> R {
-        // A name that leaves no room for its terminator gets a length that nothing accepts.
+        // A name of 16 bytes or more has no room for its NUL. Give it the wrong length, so that the
+        // commit refuses it instead of matching a shortened name.
         then(if self.0[15] == 0 {
             &self.0
         } else {

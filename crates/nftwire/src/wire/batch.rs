@@ -13,9 +13,11 @@ use crate::netlink::{Message, Writer, messages};
 use crate::print;
 use crate::transaction::{Action, NewRule, Operation, Position, Transaction};
 
-/// An attribute's length has 16 bits. This leaves room for the largest element.
+/// A list of elements is continued in a new message after this many bytes. An attribute's length
+/// has 16 bits, and the largest element must still fit.
 const LIST_LEN: usize = 60_000;
-/// The header of the batch's markers, which names nftables.
+/// The header of the messages that begin and end a batch. 10 is nftables' number among netfilter's
+/// subsystems.
 const MARKER: [u8; 4] = [0, 0, 0, 10];
 
 /// The bytes of a transaction, and buffers for the next one.
@@ -50,7 +52,8 @@ enum Owner<'a> {
 }
 
 impl Batch {
-    /// Without its end marker, the kernel checks a batch and then undoes it.
+    /// Encodes a transaction. With `end` false it leaves out the closing message, so that the
+    /// kernel checks the batch and then undoes it.
     pub fn encode(
         &mut self,
         transaction: &Transaction,
@@ -233,7 +236,8 @@ impl Batch {
         Ok(id)
     }
 
-    /// Adds elements with these flags, or without flags deletes them.
+    /// Writes messages that add the elements with these netlink flags, or that delete them if
+    /// `flags` is `None`.
     fn elements<'a>(
         &mut self,
         table: &TableId,
@@ -290,7 +294,8 @@ impl Batch {
         new: &Rule,
         sets: &dyn Sets,
     ) -> Encoded {
-        // The expressions wait aside while the rule's anonymous sets and chains are written.
+        // Lowering writes the rule's anonymous sets and chains to the batch, and those must precede
+        // the rule. So its expressions go to a second buffer first.
         let mut expressions = std::mem::take(&mut self.scratch);
         expressions.clear();
         lower::rule(self, &mut expressions, table, sets, new)?;
@@ -352,7 +357,8 @@ impl lower::Anonymous for Batch {
     }
 }
 
-/// Rather too much than too little: pages that are never written cost nothing.
+/// Estimates an operation's encoded size. It errs high, because reserved memory that is never
+/// written costs nothing.
 fn size_guess(operation: &Operation) -> usize {
     match &operation.action {
         Action::AddElements(list) | Action::DeleteElements(list) => {

@@ -13,7 +13,8 @@ use crate::value::{DataType, Value, layout, swap_host_order};
 
 const INTERVAL_END: u32 = 1;
 const CATCH_ALL: u32 = 2;
-/// Two bytes less than elsewhere: an element keeps the length of its user data in one byte.
+/// The longest comment of an element. It is two bytes shorter than a rule's, because the kernel
+/// keeps the length of an element's user data in one byte.
 const COMMENT_LEN: usize = 251;
 
 /// The types whose bytes must be swapped, or none if there is nothing to do.

@@ -54,7 +54,8 @@ impl Held {
         self.shift != 0 || self.len != self.data_type.size()
     }
 
-    /// A constant as it must be to meet the register's value.
+    /// Gives a constant the byte order and the bit position that the value has in the register, so
+    /// that the kernel can compare or combine the two.
     pub fn constant(self, value: &Value) -> Encoded<Value> {
         if !self.data_type.holds(value) {
             return Err(format!(
@@ -72,7 +73,8 @@ impl Held {
         Ok(bytes)
     }
 
-    /// An anonymous set with its keys where the register has the field, as `nft` expects it.
+    /// Shifts the keys of an anonymous set to the field's bit position in the register. `nft`
+    /// expects that of a field that does not fill its bytes.
     pub fn spread(self, set: &AnySet) -> Encoded<Cow<'_, AnySet>> {
         if self.data_type.bits.is_multiple_of(8) {
             return Ok(Cow::Borrowed(set));

@@ -35,7 +35,8 @@ fn type_number(shape: &Shape) -> u32 {
         .fold(0, |number, part| number << TYPE_BITS | u32::from(part.id))
 }
 
-/// `nft` prints swapped marks and empty names unless this is right.
+/// The byte order that `nft` expects in the user data. With a wrong one it prints marks
+/// byte-swapped and interface names empty.
 fn byte_order(shape: &Shape) -> u32 {
     match shape.types[..] {
         [single] if single.host || single.style() == Style::Text => HOST_ORDER,
@@ -147,7 +148,8 @@ fn descriptions(set: &Definition) -> Vec<u8> {
     if set.value_shape().is_some() || set.content == Content::Verdicts {
         userdata::put(&mut bytes, DATA_TYPEOF, &value);
     }
-    // `typeof` makes room for the comment where plain type names say as much.
+    // User data has 256 bytes. Drop `typeof` if it does not fit, or if it crowds out the comment
+    // and plain type names can declare the set.
     let sized = set
         .key_types()
         .iter()
@@ -288,7 +290,8 @@ pub(super) fn decode(set: Attributes<'_>) -> Option<AnySet> {
         comment: user.text(COMMENT).map(Into::into),
         ..Definition::with_shape(common::name(set, a::NAME)?, key)
     };
-    // The kernel that began to name the backend also began to count, and leaves out a zero.
+    // Linux 6.16 added both the count and the backend's name, and omits a count of zero. So a name
+    // without a count means an empty set.
     let kernel_len = set.u32(a::COUNT).or(set.get(a::BACKEND).map(|_| 0));
     Some(AnySet {
         kernel_len,

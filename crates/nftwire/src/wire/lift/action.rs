@@ -82,7 +82,8 @@ impl Lifter<'_> {
         };
         let only = version
             .filter(|_| address.is_none() && self.surroundings.table.family().version().is_none());
-        // The two lowest flags only repeat which registers are given.
+        // The kernel's two lowest flags say whether an address and a port are given, which we know
+        // already.
         let flags = NatFlags(flags.unwrap_or(0) & !3);
         (flags.0 & !0x5c == 0).then_some(Nat {
             kind,

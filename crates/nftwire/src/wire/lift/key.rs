@@ -57,7 +57,8 @@ impl Lifter<'_> {
                 SetRef::Anonymous(Arc::new(set.clone())),
             ));
         }
-        // Only the rule tells for sure what an anonymous set's keys are.
+        // An anonymous set may not declare its key types, so take them from what the rule looks up
+        // in it.
         let packed = parts
             .first()
             .filter(|slot| parts.len() == 1 && slot.held.is_packed())

@@ -34,7 +34,8 @@ impl Lifter<'_> {
             ),
             b"ct" => {
                 let key = match (a.u32(ct::KEY)?, self.context.version()) {
-                    // The older keys for addresses of either version.
+                    // Keys 8 and 9 are the source and destination of either IP version. Use the
+                    // newer key for the version that the rule has tested for.
                     (key @ (8 | 9), Some(IpVersion::V4)) => key + 11,
                     (key @ (8 | 9), Some(IpVersion::V6)) => key + 13,
                     (key, _) => key,

@@ -15,7 +15,8 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    /// A constant that met this value in the kernel, in our form.
+    /// Converts a constant that the kernel compares or combines with this register to a big-endian
+    /// number of the field's size.
     pub fn constant(&self, bytes: &[u8]) -> Option<Value> {
         if bytes.len() != self.held.len {
             return None;
@@ -44,12 +45,13 @@ impl Slot {
     }
 }
 
-/// Each slot starts at the word of its index.
+/// The values in the registers, each with the word at which it starts.
 #[derive(Default)]
 pub(super) struct Registers(Vec<(u32, Slot)>);
 
 impl Registers {
-    /// Fails if that loses a value that nothing has read, whose load may have ended the rule.
+    /// Fails if it overwrites a value that nothing has read. Loading that value could have ended
+    /// the rule, so leaving it out would change the meaning.
     pub fn put(
         &mut self,
         register: u32,

@@ -62,7 +62,8 @@ impl Lifter<'_> {
             return (name == b"bitwise").then(|| self.mask(register, field, a))?;
         }
         let statement = match name {
-            // The kernel lists this with attributes that it does not take.
+            // The kernel lists `reset tcp option` with attributes that it refuses in a new rule, so
+            // keep only those that it accepts.
             _ if let Some(kind) = simple::removed_tcp_option(name, a) => {
                 let mut out = Writer::default();
                 out.put(exthdr::TYPE, &[kind])
