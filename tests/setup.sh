@@ -1,13 +1,14 @@
 # Sourced by tests/run and tests/old-kernel: installs what the tests need and the machine lacks, and puts it in PATH.
 #
 # Debian packages go through apt (and sudo, if not root), Python tools into target/venv, and the
-# Kubernetes servers into ~/.cache/nftsvc, unless K8S_BIN names a folder that has them. cargo-deny and what
-# compiles the eBPF programs go there too.
+# Kubernetes servers into ~/.cache/nftsvc, unless K8S_BIN names a folder that has them. cargo-deny,
+# cargo-semver-checks and what compiles the eBPF programs go there too.
 
 DEBIAN_PACKAGES=(build-essential ca-certificates conntrack iproute2 iptables nftables python3-venv)
 PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0)
 KUBERNETES=(etcd kubernetes-server=1.34.3 kubernetes-node=1.34.3)
 CARGO_DENY=0.19.0
+SEMVER_CHECKS=0.51.0
 RATTLER=py-rattler==0.28.0
 
 TARGET=$(realpath -m "${CARGO_TARGET_DIR:-target}")
@@ -92,8 +93,13 @@ install_cargo_deny() {
     PATH=$PATH:$CACHE/cargo-deny-$CARGO_DENY/bin
 }
 
+# Neither Debian nor conda-forge has it. To optimise it would take far longer than it then saves.
 install_semver_checks() {
-    command -v cargo-semver-checks >/dev/null || cargo install --locked cargo-semver-checks
+    local home=$CACHE/cargo-semver-checks-$SEMVER_CHECKS
+    [[ -x $home/bin/cargo-semver-checks ]] ||
+        CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
+            cargo install --locked --root "$home" "cargo-semver-checks@$SEMVER_CHECKS"
+    PATH=$home/bin:$PATH
 }
 
 install_everything() {
