@@ -93,13 +93,19 @@ install_cargo_deny() {
     PATH=$PATH:$CACHE/cargo-deny-$CARGO_DENY/bin
 }
 
-# Neither Debian nor conda-forge has it. To optimise it would take far longer than it then saves.
+# Neither Debian nor conda-forge has it, and it takes minutes to compile even without optimisation. So it compiles
+# in the background, in the time that the stages leave idle, and keeps SEMVER_LOG locked until it is done.
 install_semver_checks() {
     local home=$CACHE/cargo-semver-checks-$SEMVER_CHECKS
-    [[ -x $home/bin/cargo-semver-checks ]] ||
+    export PATH=$home/bin:$PATH SEMVER_LOG=$home/install.log
+    [[ ! -x $home/bin/cargo-semver-checks ]] || return 0
+    echo "Installing cargo-semver-checks into $home, in the background"
+    mkdir -p "$home"
+    {
+        flock 9
         CARGO_PROFILE_RELEASE_OPT_LEVEL=0 CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
-            cargo install --locked --root "$home" "cargo-semver-checks@$SEMVER_CHECKS"
-    PATH=$home/bin:$PATH
+            nice -n 19 cargo install --locked --root "$home" "cargo-semver-checks@$SEMVER_CHECKS" &>"$SEMVER_LOG" &
+    } 9>>"$SEMVER_LOG"
 }
 
 install_everything() {
