@@ -61,10 +61,15 @@ pub(crate) enum Refusal {
 impl Error {
     /// The kernel's answer to this transaction.
     pub(crate) fn refused(error: nftwire::Error, transaction: &Transaction) -> Self {
-        let operation = error
-            .operation()
-            .and_then(|index| transaction.operations().get(index));
+        let operation = (error.operation()).and_then(|index| transaction.operations().get(index));
         Self(Box::new((Cause::Kernel(error), operation.cloned())))
+    }
+
+    pub(crate) fn kernel_kind(&self) -> Option<nftwire::ErrorKind> {
+        match &self.0.0 {
+            Cause::Kernel(error) => Some(error.kind()),
+            _ => None,
+        }
     }
 
     /// What kind of failure this is.
@@ -75,10 +80,9 @@ impl Error {
             Cause::Table(Refusal::NewerLayout(..)) => ErrorKind::NewerLayout,
             Cause::CompetingWriter(..) => ErrorKind::CompetingWriter,
             Cause::UnknownPort(..) => ErrorKind::UnknownPort,
-            Cause::Descriptor(_) => ErrorKind::Kernel,
-            Cause::Kernel(error) => match error.kind() {
-                nftwire::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
-                nftwire::ErrorKind::Unsupported => ErrorKind::Unsupported,
+            Cause::Kernel(_) | Cause::Descriptor(_) => match self.kernel_kind() {
+                Some(nftwire::ErrorKind::PermissionDenied) => ErrorKind::PermissionDenied,
+                Some(nftwire::ErrorKind::Unsupported) => ErrorKind::Unsupported,
                 _ => ErrorKind::Kernel,
             },
         }

@@ -30,12 +30,8 @@ pub(crate) fn intersect(left: &[IpNet], right: &[IpNet]) -> Vec<IpNet> {
     outermost(from_left.chain(from_right).copied())
 }
 
-pub(crate) fn subtract<'a>(
-    networks: &[IpNet],
-    holes: impl IntoIterator<Item = &'a IpNet>,
-) -> Vec<IpNet> {
-    let holes = outermost(holes.into_iter().copied());
-    let mut rest = Vec::new();
+pub(crate) fn subtract(networks: &[IpNet], holes: &[IpNet]) -> Vec<IpNet> {
+    let (holes, mut rest) = (outermost(holes.iter().copied()), Vec::new());
     for network in outermost(networks.iter().copied()) {
         keep_around(network, &holes, &mut rest);
     }
@@ -64,9 +60,7 @@ mod tests {
     use super::*;
 
     fn nets(text: &str) -> Vec<IpNet> {
-        text.split_whitespace()
-            .map(|net| net.parse().unwrap())
-            .collect()
+        text.split(' ').map(|net| net.parse().unwrap()).collect()
     }
 
     #[test]
@@ -77,19 +71,15 @@ mod tests {
 
     #[test]
     fn intersection_keeps_the_narrower_of_each_pair() {
-        let both = intersect(
-            &nets("10.0.0.0/8 11.1.0.0/16 12.0.0.0/8"),
-            &nets("10.2.0.0/16 11.0.0.0/8"),
-        );
+        let left = nets("10.0.0.0/8 11.1.0.0/16 12.0.0.0/8");
+        let both = intersect(&left, &nets("10.2.0.0/16 11.0.0.0/8"));
         assert_eq!(both, nets("10.2.0.0/16 11.1.0.0/16"));
     }
 
     #[test]
     fn subtraction_splits_around_holes() {
-        let rest = subtract(
-            &nets("10.0.0.0/30 11.0.0.0/8 ::/127"),
-            &nets("10.0.0.1/32 11.0.0.0/7 ::1/128"),
-        );
+        let holes = nets("10.0.0.1/32 11.0.0.0/7 ::1/128");
+        let rest = subtract(&nets("10.0.0.0/30 11.0.0.0/8 ::/127"), &holes);
         assert_eq!(rest, nets("::/128"));
         let rest = subtract(&nets("10.0.0.0/30"), &nets("10.0.0.1/32"));
         assert_eq!(rest, nets("10.0.0.0/32 10.0.0.2/31"));

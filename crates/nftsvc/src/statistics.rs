@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use nftwire::{Connection, IpVersion};
 
 use crate::error::{Cause, Error};
-use crate::layout::{self, counters};
+use crate::layout::{self, Found, counters};
 use crate::model::{Config, Destination};
 
 /// How full the affinity sets are, and how many connections the Services have had.
@@ -42,13 +42,13 @@ impl Statistics {
         config.validate()?;
         let mut statistics = Self::default();
         for &version in &config.versions {
-            let Some(mut table) = connection.sets(version.family(), &config.table_name)? else {
-                continue;
+            let table = connection.sets(version.family(), &config.table_name)?;
+            let mut table = match Found::recognise(connection, table)? {
+                Found::Nothing => continue,
+                Found::Other(refusal) => return Err(Cause::Table(refusal).into()),
+                Found::Ours(table, _) => table,
             };
-            if let Some(refusal) = layout::recognise(connection, &mut table)? {
-                return Err(Cause::Table(refusal).into());
-            }
-            if let Some((used, capacity)) = layout::read_affinity_usage(connection, &mut table)? {
+            if let Some([used, capacity]) = layout::affinity_use(connection, &mut table)? {
                 statistics.affinity.push(AffinityUsage {
                     version,
                     used,
@@ -61,9 +61,7 @@ impl Statistics {
             }
         }
         if let Some(all) = &mut statistics.connections {
-            all.sort_unstable_by(|a, b| {
-                (a.service(), a.destination()).cmp(&(b.service(), b.destination()))
-            });
+            all.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         }
         Ok(statistics)
     }

@@ -9,10 +9,10 @@ use nftwire::Table;
 
 use crate::layout::{Found, Written};
 use crate::model::{Config, ConfigError, Problem, Service};
-use crate::plan::{Inputs, Planner, Route, Routes};
+use crate::plan::{Planner, Route, Routes};
 
 pub(crate) use settings::{Missing, Settings};
-pub(crate) use stage::{Commit, Compiler, Staged};
+pub(crate) use stage::{Commit, Compiler};
 
 /// Compiles Services to tables, without privileges or I/O.
 ///
@@ -39,21 +39,12 @@ pub fn compile(
     config: &Config,
     services: impl IntoIterator<Item = impl Into<Service>>,
 ) -> Result<Compiled, ConfigError> {
-    let (settings, mut planner) = (
-        Settings::new(config.clone(), Missing::default())?,
-        Planner::default(),
-    );
-    planner
-        .desired
-        .replace_all(services.into_iter().map(Into::into));
-    let none = &Routes::default();
-    let (mut changes, notes) = planner.plan(&Inputs {
-        config,
-        no_hashing: None,
-        current: none,
-        lost: none,
-    });
-    let whole = |&version| Written::default().whole(config, version, &Found::Nothing, &changes);
+    let settings = Settings::new(config.clone(), Missing::default())?;
+    let (mut planner, none) = (Planner::default(), &Routes::default());
+    let services = services.into_iter().map(Into::into);
+    planner.desired.replace_all(services);
+    let (mut changes, notes) = planner.plan(&settings.inputs(none, none));
+    let whole = |&it| Written::found(it, &Found::Nothing).whole(config, &Found::Nothing, &changes);
     let (written, tables): (Vec<_>, _) = config.versions.iter().map(whole).unzip();
     let problems = [notes.problems, settings.problems(&written)].concat();
     changes.sort_unstable_by(|a, b| a.service.cmp(&b.service));

@@ -6,14 +6,16 @@ use ipnet::IpNet;
 use nftwire::IpVersion;
 
 use crate::layout::Written;
-use crate::model::{Config, ConfigError, Pods, Problem, ProblemKind};
+use crate::model::{Config, ConfigError, Problem, ProblemKind};
 use crate::networks;
+use crate::plan::{Inputs, Routes};
 
-/// Parts of nftables that we can do without, each with the kernel's refusal if it is missing.
+/// Parts of nftables that we can do without.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Missing {
+    /// The kernel's refusal to make an IPv6 table.
     pub ipv6: Option<String>,
-    pub hashing: Option<String>,
+    pub hashing: bool,
 }
 
 #[derive(Debug)]
@@ -21,7 +23,7 @@ pub(crate) struct Settings {
     /// Without IPv6 if that is missing.
     pub config: Config,
     pub missing: Missing,
-    pub node_port_networks: Vec<IpNet>,
+    serves_node_ports: bool,
     /// Those that depend on no table.
     problems: Vec<Problem>,
 }
@@ -36,26 +38,15 @@ impl Settings {
         let mut problems = Vec::new();
         if let Some(refusal) = &missing.ipv6 {
             config.versions.retain(|&version| version != IpVersion::V6);
-            problems.push(ignored(
-                "IP versions",
-                format!("only IPv4 is served: {refusal}"),
-            ));
+            let cause = format!("only IPv4 is served: {refusal}");
+            problems.push(ignored("IP versions", cause));
         }
         let node = Vec::from_iter(config.node.addresses.iter().map(|&ip| IpNet::from(ip)));
+        let node_ports = config.node_port_addresses.as_deref().unwrap_or_default();
         for (setting, networks) in [
             ("node address", &node[..]),
-            (
-                "pods",
-                if let Pods::Networks(pods) = &config.pods {
-                    pods
-                } else {
-                    &[]
-                },
-            ),
-            (
-                "node-port addresses",
-                config.node_port_addresses.as_deref().unwrap_or_default(),
-            ),
+            ("pods", config.pods.networks()),
+            ("node-port addresses", node_ports),
             ("Service networks", &config.service_cidrs),
             ("networks left alone", config.left_alone()),
         ] {
@@ -63,13 +54,21 @@ impl Settings {
             let cause = mapped.map(|it| format!("{it} is IPv4-mapped, and matches no packet"));
             problems.extend(cause.map(|cause| ignored(setting, cause)));
         }
-        let node_port_networks = config.node_port_networks();
         Ok(Arc::new(Self {
+            serves_node_ports: !config.node_port_networks().is_empty(),
             config,
             missing,
-            node_port_networks,
             problems,
         }))
+    }
+
+    pub fn inputs<'a>(&'a self, current: &'a Routes, lost: &'a Routes) -> Inputs<'a> {
+        Inputs {
+            config: &self.config,
+            can_hash: !self.missing.hashing,
+            current,
+            lost,
+        }
     }
 
     /// The settings that have no effect on these tables.
@@ -80,7 +79,7 @@ impl Settings {
             let cause = format!("it stays {fixed}, not {wanted}, until the tables are made anew");
             problems.push(ignored("affinity capacity", cause));
         }
-        if self.node_port_networks.is_empty() && tables.iter().any(Written::has_node_ports) {
+        if !self.serves_node_ports && tables.iter().any(Written::has_node_ports) {
             let cause =
                 "nothing serves them: the node has no address, and no node-port address is set";
             problems.push(ignored("node ports", cause));

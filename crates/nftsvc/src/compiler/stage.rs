@@ -1,15 +1,13 @@
 //! The commit protocol: [`Compiler::stage`] changes nothing, and its result is applied or dropped.
 
-use std::cell::LazyCell;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use nftwire::{IpVersion, Transaction};
+use nftwire::Transaction;
 
 use super::settings::{Missing, Settings};
 use crate::layout::{Found, Snapshot, Written};
 use crate::model::{Config, ConfigError, Problem};
-use crate::plan::{Change, Inputs, Notes, Planner, Route, Routes};
+use crate::plan::{Change, Notes, Planner, Route, Routes};
 
 /// What the embedder has asked for, and what the kernel was given.
 #[derive(Debug)]
@@ -25,8 +23,6 @@ pub(crate) struct Committed {
     /// `None` before the first commit.
     pub settings: Option<Arc<Settings>>,
     pub routes: Routes,
-    pub service_problems: BTreeMap<Arc<str>, Vec<Problem>>,
-    pub setting_problems: Vec<Problem>,
     /// One for each IP version.
     tables: Vec<Written>,
 }
@@ -49,25 +45,19 @@ pub(crate) struct Commit {
 pub(crate) struct Staged<'a> {
     pub commit: Commit,
     compiler: &'a mut Compiler,
-    /// Every Service that was planned, changed or not.
-    planned: Vec<Change>,
+    /// The Services that `tables` hold: all of them in a full commit.
+    placed: Vec<Change>,
     tables: Vec<Written>,
-    setting_problems: Vec<Problem>,
 }
 
 impl Compiler {
     /// Starts from the tables that an earlier run left.
     pub fn new(settings: Arc<Settings>, found: Option<&Snapshot>) -> Self {
-        let tables: Vec<_> = found
-            .iter()
-            .flat_map(|it| &it.tables)
-            .map(Written::found)
-            .collect();
+        let tables = (found.iter().flat_map(|it| &it.tables)).zip(&settings.config.versions);
         let committed = Committed {
+            settings: None,
             routes: found.map(|it| it.routes.clone()).unwrap_or_default(),
-            setting_problems: settings.problems(&tables),
-            tables,
-            ..Committed::default()
+            tables: tables.map(|it| Written::found(*it.1, it.0)).collect(),
         };
         Self {
             planner: Planner::default(),
@@ -89,12 +79,18 @@ impl Compiler {
             }
         }
         if (&new.node, &new.excluded) != (&old.node, &old.excluded) {
-            self.planner.touch_all(self.committed.routes.keys());
+            self.planner.desired.touch_all(self.committed.routes.keys());
         }
         if new != old {
             (self.settings, self.planner.desired.is_edited) = (settings, true);
         }
         Ok(())
+    }
+
+    /// The settings that have no effect on the tables of the last commit.
+    pub fn setting_problems(&self) -> Vec<Problem> {
+        let settings = self.committed.settings.as_ref().unwrap_or(&self.settings);
+        settings.problems(&self.committed.tables)
     }
 
     /// Makes the transaction for what is pending: against the last commit, or, given the tables as
@@ -108,67 +104,43 @@ impl Compiler {
             Some(missing) => Settings::new(self.settings.config.clone(), missing.clone())?,
             None => self.settings.clone(),
         };
-        let (config, last) = (&settings.config, &self.committed);
-        let lost = found
-            .map(|found| last.lost_routes(config, found))
-            .unwrap_or_default();
+        let (config, last, mut commit) = (&settings.config, &self.committed, Commit::default());
+        let is_last = (last.settings.as_ref()).is_some_and(|it| Arc::ptr_eq(it, &settings));
+        let (mut tables, transaction) = (Vec::new(), &mut commit.transaction);
+        // IPv6 is the last, and may have been given up just now.
+        let written = last.tables.iter().take(config.versions.len());
+        let mut placed;
         if let Some(found) = found {
-            self.planner
-                .touch_all(found.routes.keys().chain(lost.keys()));
-        }
-        let (planned, mut notes) = self.planner.plan(&Inputs {
-            config,
-            no_hashing: settings.missing.hashing.as_deref(),
-            current: found.map_or(&last.routes, |found| &found.routes),
-            lost: &lost,
-        });
-        let changes = differing(&planned, found.is_some());
-
-        let reconfigured = !(last.settings.as_ref()).is_some_and(|it| Arc::ptr_eq(it, &settings));
-        let mut transaction = Transaction::new();
-        let stage = |(index, (table, &version)): (usize, (&Written, &IpVersion))| {
-            let Some(found) = found.map(|found| &found.tables[index]) else {
-                return table.stage(
-                    (config, reconfigured),
-                    version,
-                    &last.routes,
-                    &changes,
-                    &mut transaction,
-                );
-            };
-            if let Found::Other(_) = found {
-                transaction.delete_table(version.family(), &config.table_name);
+            let lost = last.lost_routes(config, found);
+            (self.planner.desired).touch_all(found.routes.keys().chain(lost.keys()));
+            (placed, commit.notes) = self.planner.plan(&settings.inputs(&found.routes, &lost));
+            for (table, found) in written.zip(&found.tables) {
+                if let Found::Other(_) = found {
+                    transaction.delete_table(table.version.family(), &config.table_name);
+                }
+                let (next, whole) = table.whole(config, found, &placed);
+                transaction.reconcile(found.ours(), &whole);
+                tables.push(next);
             }
-            let (next, whole) = table.whole(config, version, found, &planned);
-            transaction.reconcile(found.ours().map(|it| &it.0), &whole);
-            next
-        };
-        let mut tables: Vec<_> = last
-            .tables
-            .iter()
-            .zip(&config.versions)
-            .enumerate()
-            .map(stage)
-            .collect();
-        Written::stage_departed(&mut tables, config, &changes, &mut transaction);
+        } else {
+            let (routes, lost) = (&last.routes, Routes::default());
+            (placed, commit.notes) = self.planner.plan(&settings.inputs(routes, &lost));
+            placed.retain(|change| change.before != change.after);
+            let stage = |it: &Written| it.stage(config, !is_last, routes, &placed, transaction);
+            tables.extend(written.map(stage));
+        }
+        commit.is_full = found.is_some();
+        commit.changes = Change::worth_telling(&placed, commit.is_full);
+        Written::stage_departed(&mut tables, config, &commit.changes, transaction);
 
-        let (is_full, setting_problems) = (found.is_some(), settings.problems(&tables));
-        let new =
-            (setting_problems.iter()).filter(|it| is_full || !last.setting_problems.contains(it));
-        notes.problems.extend(new.cloned());
-        let settings = reconfigured.then_some(settings);
+        let is_new = |it: &Problem| commit.is_full || !self.setting_problems().contains(it);
+        (commit.notes.problems).extend(settings.problems(&tables).into_iter().filter(is_new));
+        commit.settings = (!is_last).then_some(settings);
         Ok(Staged {
-            commit: Commit {
-                transaction,
-                changes,
-                notes,
-                is_full,
-                settings,
-            },
+            commit,
             compiler: self,
-            planned,
+            placed,
             tables,
-            setting_problems,
         })
     }
 }
@@ -177,68 +149,40 @@ impl Committed {
     /// The routes of the IP versions whose table is gone.
     fn lost_routes(&self, config: &Config, found: &Snapshot) -> Routes {
         let tables = config.versions.iter().zip(&found.tables);
-        let gone = Vec::from_iter(
-            tables.filter_map(|(version, it)| it.ours().is_none().then_some(*version)),
-        );
+        let gone = Vec::from_iter(tables.filter(|it| it.1.ours().is_none()).map(|it| *it.0));
         let is_lost = |route: &&Route| gone.contains(&route.destination.version());
-        let services = self
-            .routes
-            .iter()
-            .filter(|(_, routes)| routes.iter().any(|it| is_lost(&it)));
-        services
-            .map(|(id, routes)| (id.clone(), routes.iter().filter(is_lost).cloned().collect()))
-            .collect()
+        let lost = self.routes.iter().filter_map(|(id, routes)| {
+            routes.iter().find(is_lost)?;
+            Some((id.clone(), routes.iter().filter(is_lost).cloned().collect()))
+        });
+        lost.collect()
     }
-}
-
-/// The kernel does not record which route needs a hairpin, so routes that were `read` from it list
-/// those of other routes too. Dropping such a one is no change, while some route still needs it.
-fn differing(planned: &[Change], read: bool) -> Vec<Change> {
-    let needed = LazyCell::new(|| {
-        let routes = planned.iter().flat_map(Change::after);
-        foldhash::HashSet::from_iter(routes.flat_map(Route::hairpin_addresses))
-    });
-    let differs = |it: &&Change| {
-        it.before != it.after && !(read && it.only_drops_hairpins(|ip| needed.contains(&ip)))
-    };
-    planned.iter().filter(differs).cloned().collect()
 }
 
 impl Staged<'_> {
     /// Records that the kernel has the commit.
     pub fn apply(self) -> Commit {
-        let Self {
-            mut commit,
-            compiler,
-            planned,
-            tables,
-            setting_problems,
-        } = self;
+        let (mut commit, compiler) = (self.commit, self.compiler);
         let last = &mut compiler.committed;
         if let Some(settings) = &commit.settings {
             (compiler.settings, last.settings) = (settings.clone(), Some(settings.clone()));
         }
         if commit.is_full {
-            last.tables = tables;
+            last.tables = self.tables;
             last.routes.clear();
-            last.routes.reserve(planned.len());
+            last.routes.reserve(self.placed.len());
         } else {
-            let versions = &compiler.settings.config.versions;
-            for ((table, next), &version) in last.tables.iter_mut().zip(tables).zip(versions) {
-                table.apply(version, &commit.changes, next);
+            for (table, next) in last.tables.iter_mut().zip(self.tables) {
+                table.apply(&self.placed, next);
             }
         }
-        for Change { service, after, .. } in planned {
-            last.service_problems.remove(&service);
+        for Change { service, after, .. } in self.placed {
             match after {
                 Some(routes) => last.routes.insert(service, routes),
                 None => last.routes.remove(&service),
             };
         }
-        last.service_problems
-            .extend(commit.notes.standing.drain(..));
-        last.setting_problems = setting_problems;
-        compiler.planner.finish(&last.routes);
+        compiler.planner.finish(&last.routes, &mut commit.notes);
         commit
     }
 }

@@ -3,13 +3,14 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
 
 /// Readable while events wait. Our own calls read those too, so it can also be set by hand, for a
 /// repair that a call has heard of and not made.
 #[derive(Debug)]
 pub(super) struct Alarm {
-    both: OwnedFd,
+    pub both: OwnedFd,
     by_hand: OwnedFd,
     is_set: bool,
 }
@@ -19,22 +20,13 @@ impl Alarm {
         let both = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let by_hand = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         for source in [events, by_hand.as_fd()] {
-            epoll::add(
-                &both,
-                source,
-                epoll::EventData::new_u64(0),
-                epoll::EventFlags::IN,
-            )?;
+            epoll::add(&both, source, EventData::new_u64(0), EventFlags::IN)?;
         }
         Ok(Self {
             both,
             by_hand,
             is_set: false,
         })
-    }
-
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        self.both.as_fd()
     }
 
     /// Setting it again wakes an edge-triggered poll again.

@@ -1,11 +1,13 @@
 //! The calls of a dataplane.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use super::alarm::Alarm;
-use super::commit::Engine;
+use super::kernel::Kernel;
 use super::report::Report;
+use crate::compiler::Compiler;
 use crate::error::{Cause, Error};
+use crate::flows::Flows;
 use crate::layout::{self, Depth};
 use crate::model::{Config, Endpoint, Problem, Protocol, Service};
 use crate::plan::{Change, Route};
@@ -24,17 +26,23 @@ use crate::plan::{Change, Route};
 /// microseconds when little changed, and for seconds when 100,000 Services are written or read.
 /// Under an async runtime, give the dataplane a thread. No other call does I/O.
 #[derive(Debug)]
-pub struct Dataplane(pub(super) Engine);
+pub struct Dataplane {
+    pub(super) kernel: Kernel,
+    pub(super) compiler: Compiler,
+    pub(super) flows: Arc<Flows>,
+    /// Whether the first commit may replace a table that we cannot read.
+    pub(super) rebuild: bool,
+}
 
 impl Dataplane {
     /// Adds a Service, or replaces the one with its id.
     pub fn upsert(&mut self, service: impl Into<Service>) {
-        self.0.compiler.planner.desired.upsert(service.into());
+        self.compiler.planner.desired.upsert(service.into());
     }
 
     /// Removes a Service, also one that is adopted or invalid. It need not exist.
     pub fn remove(&mut self, id: &str) {
-        self.0.compiler.planner.desired.remove(id);
+        self.compiler.planner.desired.remove(id);
     }
 
     /// Replaces the endpoints of one port of a Service that this dataplane was given.
@@ -49,10 +57,10 @@ impl Dataplane {
         port: u16,
         endpoints: impl IntoIterator<Item = Endpoint>,
     ) -> Result<(), Error> {
-        let endpoints = endpoints.into_iter().collect();
-        let found =
-            (self.0.compiler.planner.desired).set_endpoints(id, (protocol, port), endpoints);
-        found.ok_or_else(|| Cause::UnknownPort(id.into(), protocol, port).into())
+        let found = self.compiler.planner.desired.port(id, protocol, port);
+        let port = found.ok_or_else(|| Cause::UnknownPort(id.into(), protocol, port))?;
+        port.endpoints = endpoints.into_iter().collect();
+        Ok(())
     }
 
     /// Makes these the only Services. Those that did not change are not compiled again, and only
@@ -62,11 +70,8 @@ impl Dataplane {
     /// there later is removed by the next commit or repair. Writers that share a table use
     /// [`upsert`](Self::upsert) and [`remove`](Self::remove) alone.
     pub fn replace_all(&mut self, services: impl IntoIterator<Item = impl Into<Service>>) {
-        self.0
-            .compiler
-            .planner
-            .desired
-            .replace_all(services.into_iter().map(Into::into));
+        let services = services.into_iter().map(Into::into);
+        self.compiler.planner.desired.replace_all(services);
     }
 
     /// Changes any setting but the table name and the IP versions. A change to the
@@ -77,10 +82,10 @@ impl Dataplane {
     /// If the [settings](Config::validate) cannot work, or change one of those two. The old ones stay.
     pub fn set_config(&mut self, config: Config) -> Result<(), Error> {
         let recounts = config.count_connections != self.config().count_connections;
-        self.0.compiler.set_config(config)?;
+        self.compiler.set_config(config)?;
         if recounts {
             // Every route gains or loses elements, which takes a full commit.
-            self.0.kernel.distrust(Depth::Quick);
+            self.kernel.distrust(Depth::Quick);
         }
         Ok(())
     }
@@ -104,7 +109,8 @@ impl Dataplane {
     ///
     /// Those of [`commit`](Self::commit).
     pub fn commit_with(&mut self, mut withdraw: impl FnMut(&[Change])) -> Result<Report, Error> {
-        self.call(|engine| engine.commit(&mut withdraw))
+        let result = self.converge(&mut withdraw);
+        self.end_call(result)
     }
 
     /// Has the kernel check what [`commit`](Self::commit) would send. Nothing changes, and
@@ -114,8 +120,8 @@ impl Dataplane {
     ///
     /// Those of [`commit`](Self::commit).
     pub fn check(&mut self) -> Result<Report, Error> {
-        let result = self.0.check();
-        self.0.kernel.end_call(self.0.is_repair_due());
+        let result = self.retry(None);
+        self.kernel.end_call(self.is_repair_due());
         result
     }
 
@@ -123,7 +129,7 @@ impl Dataplane {
     /// succeeded has left a repair due; then call [`repair`](Self::repair). After a commit or a repair
     /// that failed, the caller decides when to try again. `None` with [self-repair](crate::Options::self_repair) off.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.0.kernel.alarm.as_ref().map(Alarm::descriptor)
+        self.kernel.alarm.as_ref().map(|alarm| alarm.both.as_fd())
     }
 
     /// Commits if somebody changed our tables or the last commit failed, and otherwise returns
@@ -146,12 +152,12 @@ impl Dataplane {
     /// Those of [`commit`](Self::commit).
     pub fn repair_with(
         &mut self,
-        mut withdraw: impl FnMut(&[Change]),
+        withdraw: impl FnMut(&[Change]),
     ) -> Result<Option<Report>, Error> {
-        self.call(|engine| {
-            engine.kernel.catch_up()?;
-            (engine.is_repair_due().then(|| engine.commit(&mut withdraw))).transpose()
-        })
+        match self.kernel.catch_up() {
+            Ok(()) if self.is_repair_due() => self.commit_with(withdraw).map(Some),
+            heard => self.end_call(heard.map(|()| None).map_err(Error::from)),
+        }
     }
 
     /// Reads every element back and commits, which repairs even what no event told of. The kernel
@@ -170,46 +176,34 @@ impl Dataplane {
     ///
     /// Those of [`commit`](Self::commit).
     pub fn audit_with(&mut self, withdraw: impl FnMut(&[Change])) -> Result<Report, Error> {
-        self.0.kernel.distrust(Depth::Audit);
+        self.kernel.distrust(Depth::Audit);
         self.commit_with(withdraw)
     }
 
     /// The routes as of the last commit, or as [`open`](Self::open) found them, in no set order.
     pub fn routes(&self) -> impl Iterator<Item = &Route> {
-        self.0
-            .compiler
-            .committed
-            .routes
-            .values()
-            .flat_map(|it| &**it)
+        self.compiler.committed.routes.values().flat_map(|it| &**it)
     }
 
     /// Every problem that stands, whichever commit reported it. Right after [`open`](Self::open), it
     /// tells of [tables that have lost rules](crate::ProblemKind::DamagedTable).
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let last = &self.0.compiler.committed;
-        let found = self.0.kernel.snapshot().filter(|_| last.settings.is_none());
+        let found = self.kernel.snapshot().filter(|_| !self.has_committed());
         let tables = found.into_iter().flat_map(|it| &it.tables);
-        let damage = tables.filter_map(|found| layout::damage(&found.ours()?.0));
-        let standing = last.service_problems.values().flatten();
-        standing
-            .chain(&last.setting_problems)
-            .cloned()
-            .chain(damage)
+        let damage = tables.filter_map(|found| layout::damage(found.ours()?));
+        let of_services = self.compiler.planner.problems.values().flatten().cloned();
+        (of_services.chain(self.compiler.setting_problems())).chain(damage)
     }
 
     /// The settings. After the first commit, their IP versions are those that the kernel has.
     pub fn config(&self) -> &Config {
-        &self.0.compiler.settings.config
+        &self.compiler.settings.config
     }
 
-    /// Wraps the calls that write. After an error the descriptor is left quiet, or a loop that
+    /// Ends the calls that write. After an error the descriptor is left quiet, or a loop that
     /// polls it would spin for as long as the kernel refuses.
-    fn call<T>(&mut self, call: impl FnOnce(&mut Engine) -> Result<T, Error>) -> Result<T, Error> {
-        let result = call(&mut self.0);
-        self.0
-            .kernel
-            .end_call(result.is_ok() && self.0.is_repair_due());
+    fn end_call<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
+        self.kernel.end_call(result.is_ok() && self.is_repair_due());
         result
     }
 }

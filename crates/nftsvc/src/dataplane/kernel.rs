@@ -21,9 +21,11 @@ const MOST_EVENTS: usize = 1 << 16;
 /// Above this many objects, the events of our own commit cost more than checking that we missed nothing.
 const MOST_TO_HEAR: usize = 64;
 
+type MayReplace<'a> = &'a dyn Fn(&Refusal) -> bool;
+
 /// What the next transaction is made against. Nothing else says whether our knowledge is stale.
 #[derive(Debug)]
-pub(super) enum Basis {
+enum Basis {
     /// The tables are as our last commit left them.
     Committed,
     /// They are as we last read them.
@@ -35,11 +37,11 @@ pub(super) enum Basis {
 #[derive(Debug)]
 pub(super) struct Kernel {
     pub connection: Connection,
-    pub basis: Basis,
     pub neighbours: Neighbours,
     /// `None` without self-repair.
     pub alarm: Option<Alarm>,
     pub clock: fn() -> Instant,
+    basis: Basis,
     monitor: Monitor,
     is_listening: bool,
     /// The last generation that we know the whole history of.
@@ -49,17 +51,13 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
-    pub fn new(
-        mut connection: Connection,
-        config: &Config,
-        self_repair: bool,
-    ) -> Result<Self, Error> {
+    pub fn new(mut connection: Connection, config: &Config, listens: bool) -> Result<Self, Error> {
         // First, because it has the clearest error when the privilege is missing.
         let generation = connection.generation()?;
         let mut monitor = connection.monitor()?;
         // If it fails we read our own events, which is only slower.
         _ = monitor.ignore(&connection);
-        let alarm = self_repair.then(|| Alarm::new(monitor.as_fd())).transpose();
+        let alarm = listens.then(|| Alarm::new(monitor.as_fd())).transpose();
         Ok(Self {
             connection,
             basis: Basis::Unknown(Depth::Quick),
@@ -82,6 +80,7 @@ impl Kernel {
         }
     }
 
+    /// The tables, if they were read since our last commit.
     pub fn snapshot(&self) -> Option<&Snapshot> {
         match &self.basis {
             Basis::Read(snapshot) => Some(snapshot),
@@ -120,17 +119,11 @@ impl Kernel {
     }
 
     /// Makes the basis known. A table of our name that we cannot read fails it, unless we `may_replace` that.
-    pub fn refresh(
-        &mut self,
-        config: &Config,
-        may_replace: impl Fn(&Refusal) -> bool,
-    ) -> Result<(), Error> {
+    pub fn refresh(&mut self, config: &Config, may_replace: MayReplace) -> Result<(), Error> {
         self.catch_up()?;
         let mut tries = 0..MOST_TRIES;
         while let Basis::Unknown(depth) = self.basis {
-            tries
-                .next()
-                .ok_or_else(|| self.gave_up("read our tables"))?;
+            (tries.next()).ok_or_else(|| self.gave_up("read our tables"))?;
             self.generation = self.connection.generation()?;
             match Snapshot::read(&mut self.connection, config, depth) {
                 Ok(snapshot) => self.basis = Basis::Read(snapshot),
@@ -143,15 +136,16 @@ impl Kernel {
             tracing::debug!(?depth, "read the tables");
             self.catch_up()?;
         }
-        let mut tables = self.snapshot().into_iter().flat_map(|it| &it.tables);
-        let refusal = tables.find_map(|found| match found {
-            Found::Other(refusal) if !may_replace(refusal) => Some(refusal.clone()),
-            _ => None,
-        });
-        refusal.map_or(Ok(()), |refusal| {
-            self.distrust(Depth::Quick);
-            Err(Cause::Table(refusal).into())
-        })
+        for found in self.snapshot().into_iter().flat_map(|it| &it.tables) {
+            if let Found::Other(refusal) = found
+                && !may_replace(refusal)
+            {
+                let error = Cause::Table(refusal.clone()).into();
+                self.distrust(Depth::Quick);
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     /// Commits, unless our tables have changed since the basis, which is a conflict. Says whether
@@ -162,16 +156,13 @@ impl Kernel {
         let were_touched = std::mem::take(&mut self.neighbours.have_touched);
         self.basis = Basis::Committed;
         // A commit that checked the generation while we listened has missed nothing.
-        let mut close_gap = || {
-            if !is_checked || !self.is_listening {
-                self.catch_up()?;
-            }
-            if !is_checked {
-                self.generation = self.connection.generation()?;
-            }
-            nftwire::Result::<()>::Ok(())
+        let heard = match is_checked {
+            true if self.is_listening => Ok(()),
+            true => self.catch_up(),
+            false => (self.catch_up())
+                .and_then(|()| self.connection.generation().map(|it| self.generation = it)),
         };
-        if let Err(error) = close_gap() {
+        if let Err(error) = heard {
             tracing::warn!(%error, "committed, but could not read the kernel's events");
             self.distrust(Depth::Quick);
         }
@@ -187,7 +178,9 @@ impl Kernel {
         if transaction.is_empty() {
             return Ok(true);
         }
-        let is_bulk = events(transaction) > MOST_TO_HEAR;
+        let all = transaction.summary();
+        let elements = all.elements_added() + all.elements_removed();
+        let is_bulk = elements + all.rules_added() + all.rules_removed() > MOST_TO_HEAR;
         for resends_left in (0..=MOST_TRIES).rev() {
             if resends_left == 0 && owns_table {
                 break;
@@ -243,24 +236,13 @@ impl Kernel {
     }
 }
 
-/// About how many events a transaction causes.
-fn events(transaction: &Transaction) -> usize {
-    let all = transaction.summary();
-    all.elements_added() + all.elements_removed() + all.rules_added() + all.rules_removed()
-}
-
 /// Our tables as they were at one moment, with their clients' affinity, for those who only look.
-pub(crate) fn read_tables(
-    connection: &mut Connection,
-    config: &Config,
-) -> Result<Vec<Table>, Error> {
+pub(crate) fn read_tables(from: &mut Connection, config: &Config) -> Result<Vec<Table>, Error> {
     config.validate()?;
-    let mut kernel = Kernel::new(connection.sibling()?, config, false)?;
-    kernel.refresh(config, |_| false)?;
+    let mut kernel = Kernel::new(from.sibling()?, config, false)?;
+    kernel.refresh(config, &|_| false)?;
     let found = kernel.snapshot().into_iter().flat_map(|it| &it.tables);
-    let mut tables: Vec<_> = found.filter_map(|it| Some(it.ours()?.0.clone())).collect();
-    tables
-        .iter_mut()
-        .try_for_each(|table| layout::read_affinity(connection, table))?;
+    let mut tables: Vec<_> = found.filter_map(Found::ours).cloned().collect();
+    (tables.iter_mut()).try_for_each(|table| layout::read_affinity(from, table))?;
     Ok(tables)
 }

@@ -1,31 +1,20 @@
 use nftwire::{Connection, Transaction};
 
 use super::api::Dataplane;
-use super::commit::Engine;
 use super::kernel::Kernel;
 use crate::compiler::{Compiler, Missing, Settings};
 use crate::error::{Cause, Error};
 use crate::flows::Flows;
-use crate::layout;
+use crate::layout::Found;
 use crate::model::Config;
 
 /// How to reach the kernel, from [`Dataplane::options`].
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[must_use]
 pub struct Options {
     connection: Option<Connection>,
-    self_repair: bool,
+    no_self_repair: bool,
     rebuild: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            connection: None,
-            self_repair: true,
-            rebuild: false,
-        }
-    }
 }
 
 impl Dataplane {
@@ -62,7 +51,7 @@ impl Options {
     /// Without them, [`Dataplane::repair`] has to be called on a timer, and any other program's
     /// commit in the namespace makes the dataplane read its tables again.
     pub fn self_repair(mut self, on: bool) -> Self {
-        self.self_repair = on;
+        self.no_self_repair = !on;
         self
     }
 
@@ -82,17 +71,17 @@ impl Options {
     pub fn open(self, config: Config) -> Result<Dataplane, Error> {
         let (settings, rebuild) = (Settings::new(config, Missing::default())?, self.rebuild);
         let connection = self.connection.map_or_else(Connection::open, Ok)?;
-        let mut kernel = Kernel::new(connection, &settings.config, self.self_repair)?;
+        let mut kernel = Kernel::new(connection, &settings.config, !self.no_self_repair)?;
         let flows = Flows::new(kernel.connection.sibling()?);
-        kernel.refresh(&settings.config, |_| rebuild)?;
+        kernel.refresh(&settings.config, &|_| rebuild)?;
         kernel.end_call(false);
         let compiler = Compiler::new(settings, kernel.snapshot());
-        Ok(Dataplane(Engine {
+        Ok(Dataplane {
             kernel,
             compiler,
             flows,
             rebuild,
-        }))
+        })
     }
 
     /// Deletes our tables, which is a complete rollback, and says how many there were.
@@ -107,11 +96,11 @@ impl Options {
         let mut transaction = Transaction::new();
         let name = &config.table_name;
         for family in config.versions.iter().map(|version| version.family()) {
-            if let Some(mut table) = connection.sets(family, name)? {
-                match layout::recognise(&mut connection, &mut table)? {
-                    Some(refusal) if !self.rebuild => return Err(Cause::Table(refusal).into()),
-                    _ => transaction.delete_table(family, name),
-                }
+            let table = connection.sets(family, name)?;
+            match Found::recognise(&mut connection, table)? {
+                Found::Nothing => {}
+                Found::Other(refusal) if !self.rebuild => return Err(Cause::Table(refusal).into()),
+                _ => transaction.delete_table(family, name),
             }
         }
         connection.commit(&transaction)?;

@@ -75,18 +75,12 @@ impl Explanation {
     /// The packet's fate, if it can have only one.
     pub fn fate(&self) -> Option<Fate> {
         let fate = self.outcomes.first()?.fate;
-        self.outcomes
-            .iter()
-            .all(|it| it.fate == fate)
-            .then_some(fate)
+        Some(fate).filter(|_| self.outcomes.iter().all(|it| it.fate == fate))
     }
 
     /// The endpoints that the packet can reach, sorted.
     pub fn endpoints(&self) -> Vec<SocketAddr> {
-        let served = self
-            .outcomes
-            .iter()
-            .filter(|it| matches!(it.fate, Fate::Endpoint(_)));
+        let served = (self.outcomes.iter()).filter(|it| matches!(it.fate, Fate::Endpoint(_)));
         let mut endpoints: Vec<_> = served.map(|it| it.destination).collect();
         endpoints.dedup();
         endpoints

@@ -110,10 +110,7 @@ impl Explainer {
             return Ok(explanation);
         }
         let mut tables = self.tables.clone();
-        for table in tables
-            .iter_mut()
-            .filter(|table| self.is_ours(table, packet))
-        {
+        for table in tables.iter_mut().filter(|it| self.is_ours(it, packet)) {
             trace::forget_source_port(table, packet.destination.version());
         }
         self.run(&tables, packet)
@@ -128,11 +125,7 @@ impl Explainer {
     }
 
     fn run(&self, tables: &[Table], packet: &Packet) -> Result<Explanation, Unknown> {
-        let host = self
-            .addresses
-            .iter()
-            .copied()
-            .fold(Host::new(), Host::address);
+        let host = (self.addresses.iter().copied()).fold(Host::new(), Host::address);
         let ways = host.run(tables, &packet.lower(self.is_local(packet.source)))?;
 
         let to = packet.destination;
@@ -147,9 +140,7 @@ impl Explainer {
             let seen: Vec<_> = way.trace().flat_map(clues).collect();
             let last = way.trace().next_back().map(clues).unwrap_or_default();
             seen.iter().for_each(|clue| learn(&mut explanation, clue));
-            explanation
-                .outcomes
-                .push(outcome(packet, way, &seen, &last));
+            (explanation.outcomes).push(outcome(packet, way, &seen, &last));
         }
         explanation.sort();
 
@@ -158,7 +149,7 @@ impl Explainer {
                 explanation.near_miss = trace::owner_of_address(table, to);
             }
             (Some(table), Some(Fate::Untouched)) => {
-                explanation.near_miss = trace::owner_of_node_port(table, to);
+                explanation.near_miss = trace::owner_of(table, to.as_node_port());
                 explanation.bypassed = trace::owner_of(table, to);
             }
             _ => {}
@@ -175,9 +166,7 @@ fn learn(explanation: &mut Explanation, clue: &Clue) {
                 true => FrontendKind::NodePort,
                 false => FrontendKind::ClusterIp,
             };
-            explanation
-                .frontend
-                .get_or_insert_with(|| (service.clone(), *destination, kind));
+            (explanation.frontend).get_or_insert_with(|| (service.clone(), *destination, kind));
         }
         Clue::Kind(kind) => explanation.frontend.iter_mut().for_each(|it| it.2 = *kind),
         Clue::Outside => explanation.from_outside = true,

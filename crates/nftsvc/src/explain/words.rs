@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::explanation::{Choice, Explanation, Fate, Outcome, Reason};
-use crate::model::OneLine;
+use crate::model::{Destination, OneLine};
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -21,9 +21,7 @@ impl fmt::Display for Explanation {
             let indent = if listed { 12 } else { 2 };
             for step in steps {
                 write!(f, "\n{:indent$}{step}", "")?;
-                step.rule()
-                    .into_iter()
-                    .try_for_each(|rule| write!(f, ": {rule}"))?;
+                step.rule().map_or(Ok(()), |rule| write!(f, ": {rule}"))?;
             }
         }
         Ok(())
@@ -35,12 +33,8 @@ impl Explanation {
         let (Some((service, _, kind)), Some(choice)) = (&self.frontend, self.choice) else {
             return f.write_str("chance decides:");
         };
-        let client = self.packet.source;
-        write!(
-            f,
-            "served: {} takes it at its {kind}, and ",
-            OneLine(service)
-        )?;
+        let (client, service) = (self.packet.source, OneLine(service));
+        write!(f, "served: {service} takes it at its {kind}, and ")?;
         let endpoint = match self.from_outside {
             true => "an endpoint on this node",
             false => "an endpoint",
@@ -57,40 +51,12 @@ impl Explanation {
     }
 
     fn outcome(&self, f: &mut fmt::Formatter<'_>, outcome: &Outcome) -> fmt::Result {
-        let to = self.packet.destination;
         match outcome.fate {
-            Fate::Refused(reason) => return self.reason(f, "refused", reason, outcome),
-            Fate::Dropped(reason) => return self.reason(f, "dropped", reason, outcome),
+            Fate::Refused(reason) => return write!(f, "refused{}", self.why(reason, outcome)),
+            Fate::Dropped(reason) => return write!(f, "dropped{}", self.why(reason, outcome)),
             Fate::Endpoint(endpoint) => write!(f, "{endpoint}")?,
-            Fate::Redirected(target) => {
-                write!(f, "redirected: another table sends it to {target}")?
-            }
-            Fate::Untouched => {
-                match (&self.bypassed, &self.near_miss) {
-                    (Some(service), _) => write!(
-                        f,
-                        "untouched: {} has {to}, but no rule serves the packet",
-                        OneLine(service)
-                    )?,
-                    (None, Some(service)) => write!(
-                        f,
-                        "untouched: {} has node port {}, but {} {}",
-                        OneLine(service),
-                        to.port,
-                        to.ip,
-                        if self.to_node {
-                            "does not serve node ports"
-                        } else {
-                            "is not an address of the node"
-                        }
-                    )?,
-                    (None, None) => write!(f, "untouched: no Service has {to}")?,
-                }
-                f.write_str(match self.to_node {
-                    true => ", so it goes to the node itself",
-                    false => ", so it is routed as usual",
-                })?;
-            }
+            Fate::Redirected(to) => write!(f, "redirected: another table sends it to {to}")?,
+            Fate::Untouched => write!(f, "untouched: {}", self.why_untouched())?,
         }
         match (outcome.masqueraded, outcome.fate) {
             (true, _) if outcome.hairpin => f.write_str(", masqueraded: it is the client itself"),
@@ -100,48 +66,45 @@ impl Explanation {
         }
     }
 
-    fn reason(
-        &self,
-        f: &mut fmt::Formatter<'_>,
-        verb: &str,
-        reason: Reason,
-        outcome: &Outcome,
-    ) -> fmt::Result {
+    fn why_untouched(&self) -> String {
+        let to @ Destination { ip, port, .. } = self.packet.destination;
+        let (but, so) = match self.to_node {
+            true => ("does not serve node ports", "goes to the node itself"),
+            false => ("is not an address of the node", "is routed as usual"),
+        };
+        let why = match [&self.bypassed, &self.near_miss].map(|it| it.as_deref().map(OneLine)) {
+            [Some(service), _] => format!("{service} has {to}, but no rule serves the packet"),
+            [None, Some(service)] => format!("{service} has node port {port}, but {ip} {but}"),
+            [None, None] => format!("no Service has {to}"),
+        };
+        format!("{why}, so it {so}")
+    }
+
+    /// What follows "refused" or "dropped".
+    fn why(&self, reason: Reason, outcome: &Outcome) -> String {
         let (from, to) = (self.packet.source, self.packet.destination);
+        let Destination { ip, protocol, port } = to;
         let service = self.service().or(self.near_miss.as_deref());
         let service = OneLine(service.unwrap_or("a Service"));
-        write!(f, "{verb}")?;
-        if outcome.destination != self.packet.destination() {
-            write!(f, " on its way to {}", outcome.destination)?;
-        }
-        match reason {
-            Reason::SourceRanges => write!(f, ": {from} is outside the source ranges of {service}"),
-            Reason::NoEndpoints => write!(f, ": {service} has no usable endpoint for {to}"),
-            Reason::NoLocalEndpoints => write!(
-                f,
-                ": {service} has a Local policy for {}, and no usable endpoint on this node",
-                if self.from_outside {
-                    "outside clients"
-                } else {
-                    "its cluster IP"
-                }
+        let step = outcome.trace.last();
+        let whom = ["its cluster IP", "outside clients"][usize::from(self.from_outside)];
+        let why = match reason {
+            Reason::SourceRanges => format!(": {from} is outside the source ranges of {service}"),
+            Reason::NoEndpoints => format!(": {service} has no usable endpoint for {to}"),
+            Reason::NoLocalEndpoints => format!(
+                ": {service} has a Local policy for {whom}, and no usable endpoint on this node"
             ),
-            Reason::NoSuchPort => write!(
-                f,
-                ": {} is the cluster IP of {service}, which has no port {}/{}",
-                to.ip, to.port, to.protocol
+            Reason::NoSuchPort => format!(
+                ": {ip} is the cluster IP of {service}, which has no port {port}/{protocol}"
             ),
             Reason::UnassignedAddress => {
-                write!(
-                    f,
-                    ": {} is in a Service network, and no Service has it",
-                    to.ip
-                )
+                format!(": {ip} is in a Service network, and no Service has it")
             }
-            Reason::OtherRule => match outcome.trace.last() {
-                Some(step) => write!(f, " by {step}"),
-                None => Ok(()),
-            },
+            Reason::OtherRule => step.map(|it| format!(" by {it}")).unwrap_or_default(),
+        };
+        match outcome.destination == self.packet.destination() {
+            true => why,
+            false => format!(" on its way to {}{why}", outcome.destination),
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Which endpoints may keep the flows of each UDP frontend, and which frontends need a look.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
-use nftwire::IpVersion;
+use nftwire::{IpVersion, conntrack::Flow};
 
+use crate::compiler::Commit;
 use crate::model::{AddrPort, Destination, Protocol};
-use crate::plan::{Change, Notes};
+use crate::plan::Change;
 
 /// Sorted endpoints, or `None` for a Service that we did not compile, whose flows all stay.
 type Serving = Option<Box<[AddrPort]>>;
@@ -29,40 +30,43 @@ pub(super) struct Work {
 }
 
 impl Ledger {
-    pub fn concerns(changes: &[Change], notes: &Notes) -> bool {
-        !notes.serving.is_empty() || udp_before(changes).next().is_some()
+    pub fn concerns(commit: &Commit) -> bool {
+        let has_udp = !commit.notes.serving.is_empty() || udp_before(&commit.changes).count() > 0;
+        has_udp || commit.is_full || commit.settings.is_some()
     }
 
-    /// Records a commit. After a full one every frontend is due: the rules may have been missing.
-    pub fn record(&mut self, changes: &[Change], notes: &mut Notes, full: bool) {
+    /// Records a commit, and says whether any frontend is due. After a full one all are: the rules
+    /// may have been missing.
+    pub fn record(&mut self, commit: &mut Commit) -> bool {
         self.commits += 1;
-        let mut before: HashMap<Destination, Serving> = HashMap::default();
-        if full {
-            before.extend(
-                self.serving
-                    .drain()
-                    .map(|(destination, _)| (destination, None)),
-            );
+        let networks = (commit.settings.as_ref()).map(|it| it.config.node_port_networks());
+        if let Some(networks) = networks.filter(|it| *it != self.node_port_networks) {
+            // An address that starts to serve node ports may have flows that went to the node itself.
+            let node_ports = self.serving.keys().filter(|it| it.is_node_port());
+            self.due.extend(node_ports.map(|&it| (it, self.commits)));
+            self.node_port_networks = networks;
         }
-        for destination in udp_before(changes) {
+        let mut before: HashMap<Destination, Serving> = HashMap::default();
+        if commit.is_full {
+            before.extend(self.serving.drain().map(|(to, _)| (to, None)));
+        }
+        for destination in udp_before(&commit.changes) {
             before.insert(destination, self.serving.remove(&destination).flatten());
         }
-        for (destination, now) in notes.serving.drain(..) {
+        for (destination, now) in commit.notes.serving.drain(..) {
             let earlier = before.remove(&destination).flatten();
             let earlier = earlier.or_else(|| self.serving.remove(&destination).flatten());
             if let Some(now) = &now {
                 let stays = |endpoint| now.binary_search(endpoint).is_ok();
-                if !earlier
-                    .as_ref()
-                    .is_some_and(|earlier| earlier.iter().all(stays))
-                {
+                if !earlier.as_ref().is_some_and(|it| it.iter().all(stays)) {
                     self.due.insert(destination, self.commits);
                 }
             }
             self.serving.insert(destination, now.or(earlier));
         }
-        self.due
-            .extend(before.into_keys().map(|gone| (gone, self.commits)));
+        let gone = before.into_keys();
+        self.due.extend(gone.map(|it| (it, self.commits)));
+        self.has_work()
     }
 
     /// A commit whose answer was lost may have removed frontends, which no later read shows. The
@@ -73,27 +77,13 @@ impl Ledger {
         }
     }
 
-    /// An address that starts to serve node ports may have flows that went to the node itself.
-    pub fn set_node_port_networks(&mut self, networks: &[IpNet]) {
-        if networks != self.node_port_networks {
-            self.node_port_networks = networks.into();
-            self.commits += 1;
-            let node_ports = self.serving.keys().filter(|d| d.is_node_port());
-            self.due
-                .extend(node_ports.map(|&destination| (destination, self.commits)));
-        }
-    }
-
     pub fn has_work(&self) -> bool {
         !self.due.is_empty()
     }
 
     pub(super) fn work(&self, version: IpVersion) -> Option<Work> {
-        let mut ports = self
-            .due
-            .keys()
-            .filter(|d| d.version() == version)
-            .map(|d| d.port);
+        let due = self.due.keys().filter(|it| it.version() == version);
+        let mut ports = due.map(|it| it.port);
         let first = ports.next()?;
         Some(Work {
             version,
@@ -103,51 +93,33 @@ impl Ledger {
     }
 
     pub(super) fn finish(&mut self, work: &Work) {
-        self.due
-            .retain(|due, commit| due.version() != work.version || *commit > work.commits);
+        (self.due).retain(|due, commit| due.version() != work.version || *commit > work.commits);
         self.due.shrink_to(2 * self.due.len());
     }
 
-    pub(super) fn is_stale(
-        &self,
-        sent_to: SocketAddr,
-        served_by: SocketAddr,
-        translated: bool,
-        own_addresses: &[IpAddr],
-    ) -> bool {
+    pub(super) fn is_stale(&self, flow: &Flow, own_addresses: &[IpAddr]) -> bool {
+        let (sent_to, served_by) = (flow.original().destination(), flow.reply().source());
         let ip = sent_to.ip();
-        let at = |ip| Destination {
-            ip,
-            protocol: Protocol::Udp,
-            port: sent_to.port(),
-        };
+        let to = Destination::new(ip, Protocol::Udp, sent_to.port());
         let serves_node_ports = self.node_port_networks.iter().any(|net| net.contains(&ip))
             && own_addresses.contains(&ip);
-        let node_port = serves_node_ports.then(|| at(IpVersion::of(ip).unspecified()));
-        let frontends = [
-            Some(at(ip)).filter(|exact| !exact.is_node_port()),
-            node_port,
-        ];
-        let mut frontends = frontends.iter().flatten();
-        if !frontends
-            .clone()
-            .any(|frontend| self.due.contains_key(frontend))
-        {
+        let node_port = serves_node_ports.then(|| to.as_node_port());
+        let exact = Some(to).filter(|it| !it.is_node_port());
+        let mut frontends = exact.iter().chain(&node_port);
+        if !frontends.clone().any(|it| self.due.contains_key(it)) {
             return false;
         }
         match frontends.find_map(|frontend| self.serving.get(frontend)) {
             Some(Some(serving)) => serving.binary_search(&served_by.into()).is_err(),
             Some(None) => false,
             // The frontend is gone, and a flow that goes straight to the address is none of ours.
-            None => translated,
+            None => flow.is_dnat(),
         }
     }
 }
 
 fn udp_before(changes: &[Change]) -> impl Iterator<Item = Destination> {
-    let destinations = changes
-        .iter()
-        .flat_map(Change::before)
-        .map(|route| route.destination);
+    let routes = changes.iter().flat_map(Change::before);
+    let destinations = routes.map(|route| route.destination);
     destinations.filter(|destination| destination.protocol == Protocol::Udp)
 }

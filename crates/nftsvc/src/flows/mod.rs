@@ -4,14 +4,14 @@
 
 mod ledger;
 
-use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nftwire::conntrack::{Filter, Flow};
 use nftwire::{Connection, IpVersion, Proto};
 
+use crate::compiler::Commit;
 use crate::error::Error;
-pub(crate) use ledger::Ledger;
+use ledger::Ledger;
 
 /// The most flows that are judged and deleted while a commit has to wait.
 const BATCH: usize = 256;
@@ -32,16 +32,24 @@ impl Flows {
         })
     }
 
-    /// Hold this from before a commit until the ledger knows of it, so that no job judges a flow
-    /// of the new rules by the old ones.
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The ledger, if the commit may concern it. Hold it until [`Self::record`], so that no job judges
+    /// a flow of the new rules by the old ones.
+    pub fn ledger_for(&self, commit: &Commit) -> Option<MutexGuard<'_, Ledger>> {
+        Ledger::concerns(commit).then(|| lock(&self.ledger))
     }
 
-    /// Never waits: if the ledger is taken, a job is at work.
-    pub fn has_unattended_work(&self) -> bool {
-        self.ledger.try_lock().is_ok_and(|ledger| ledger.has_work())
+    /// Notes a commit that the kernel has, and says whether there is work for a job.
+    pub fn record(&self, ledger: Option<MutexGuard<'_, Ledger>>, commit: &mut Commit) -> bool {
+        match ledger {
+            Some(mut ledger) => ledger.record(commit),
+            // If the ledger is taken, a job is at work, and the commit need not wait for it.
+            None => self.ledger.try_lock().is_ok_and(|ledger| ledger.has_work()),
+        }
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Deletes the conntrack entries of UDP flows whose frontend changed and whose endpoint no longer
@@ -102,15 +110,12 @@ impl FlowCleanup {
 }
 
 fn clean(flows: &Flows, version: IpVersion) -> Result<usize, Error> {
-    let Some(work) = flows.ledger().work(version) else {
+    let Some(work) = lock(&flows.ledger).work(version) else {
         return Ok(0);
     };
-    let connection = flows
-        .connection
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner);
+    let connection = lock(&flows.connection);
     let conntrack = connection.conntrack()?;
-    let own_addresses: Vec<IpAddr> = connection.local_addresses()?;
+    let own_addresses = connection.local_addresses()?;
     drop(connection);
 
     let mut filter = Filter::new(version).protocol(Proto::UDP);
@@ -120,16 +125,10 @@ fn clean(flows: &Flows, version: IpVersion) -> Result<usize, Error> {
     let mut entries = conntrack.flows(&filter)?;
     let mut deleted = 0;
     loop {
-        let mut batch = entries
-            .by_ref()
-            .take(BATCH)
-            .collect::<Result<Vec<Flow>, _>>()?;
-        let mut ledger = flows.ledger();
+        let mut batch: Vec<Flow> = entries.by_ref().take(BATCH).collect::<Result<_, _>>()?;
+        let mut ledger = lock(&flows.ledger);
         let last = batch.len() < BATCH;
-        batch.retain(|flow| {
-            let (sent_to, served_by) = (flow.original().destination(), flow.reply().source());
-            ledger.is_stale(sent_to, served_by, flow.is_dnat(), &own_addresses)
-        });
+        batch.retain(|flow| ledger.is_stale(flow, &own_addresses));
         deleted += conntrack.delete(&batch)?;
         if last {
             ledger.finish(&work);

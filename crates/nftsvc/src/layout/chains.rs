@@ -33,14 +33,10 @@ fn to_frontend(lookup: Lookup) -> Rule {
     let version = lookup.version;
     let known = lookup.fields().in_set(&NAMES.frontends);
     if lookup.node_port {
-        Rule::new()
-            .when(version.daddr().in_set(&NAMES.node_port_ips))
-            .when(fib::DADDR_TYPE.eq(AddrType::LOCAL))
-            .when(known)
+        let listed = Rule::new().when(version.daddr().in_set(&NAMES.node_port_ips));
+        listed.when(fib::DADDR_TYPE.eq(AddrType::LOCAL)).when(known)
     } else {
-        Rule::new()
-            .when(known)
-            .when(version.daddr().ne(version.unspecified()))
+        (Rule::new().when(known)).when(version.daddr().ne(version.unspecified()))
     }
 }
 
@@ -48,12 +44,12 @@ fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
     let serve = |lookup| to_frontend(lookup).goto(&add_serving(table, config, lookup));
     let services = Lookup::both(version).map(serve);
     let services = add_chain(table, ChainId::new("services"), services);
-    for (name, hook) in [("prerouting", Hook::Prerouting), ("output", Hook::Output)] {
+    for hook in [Hook::Prerouting, Hook::Output] {
         // The second runs only if nothing was translated. It serves a packet that found its
         // frontend before a commit, and looked for the endpoints where they were no longer.
         for (role, later) in [("nat", 0), ("retry", 1)] {
             let priority = config.dnat_priority + later;
-            let mut chain = Chain::nat(format!("{role}-{name}"), hook, priority);
+            let mut chain = Chain::nat(format!("{role}-{hook}"), hook, priority);
             chain.push(Rule::new().jump(&services));
             table.add_chain(chain);
         }
@@ -69,7 +65,7 @@ fn add_serving(table: &mut Table, config: &Config, lookup: Lookup) -> ChainId {
             // No endpoint was found. The retry chain starts over, and must not inherit the bit.
             ladder.push(unmark(Rule::new(), config).ret());
         }
-        let dispatch = Rule::new().vmap(lookup.fields(), &NAMES.pool(view).dispatch);
+        let dispatch = Rule::new().vmap(lookup.fields(), &NAMES.dispatch[view as usize]);
         let rules = [dispatch, Rule::new().goto(&table.add_chain(ladder))];
         add_chain(table, pick(view), rules);
     };
@@ -82,14 +78,11 @@ fn add_serving(table: &mut Table, config: &Config, lookup: Lookup) -> ChainId {
         })
     };
 
-    [View::External, View::Inside, View::Outside]
-        .into_iter()
-        .for_each(|view| add_pick(table, view));
-    let local = add_chain(
-        table,
-        lookup.chain("serve-local"),
-        branch(Masquerading::OnlyNode),
-    );
+    for view in [View::External, View::Inside, View::Outside] {
+        add_pick(table, view);
+    }
+    let local = branch(Masquerading::OnlyNode);
+    let local = add_chain(table, lookup.chain("serve-local"), local);
     let external = terms::checks(lookup, false)
         .chain([LOCAL_POLICY.found(lookup).goto(&local)])
         .chain(branch(Masquerading::All));
@@ -111,23 +104,15 @@ fn add_serving(table: &mut Table, config: &Config, lookup: Lookup) -> ChainId {
 
 fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
     let [by_address, _] = Lookup::both(version);
-    let check = add_chain(
-        table,
-        ChainId::new("guard"),
-        terms::second_checks(by_address),
-    );
+    let check = terms::second_checks(by_address);
+    let check = add_chain(table, ChainId::new("guard"), check);
 
     // No packet for a frontend passes untranslated. If a commit fell between the translation and
     // here, the drop leaves no conntrack entry and the client's next try is served.
     let untranslated = Lookup::both(version).map(|lookup| {
-        let rules = (!lookup.node_port)
-            .then(|| Rule::new().jump(&check))
-            .into_iter()
-            .chain([
-                NO_ENDPOINTS.found(lookup).reject(),
-                OWN_ENDPOINT.found(lookup).accept(),
-                Rule::new().drop(),
-            ]);
+        let mut rules = Vec::from_iter((!lookup.node_port).then(|| Rule::new().jump(&check)));
+        rules.push(NO_ENDPOINTS.found(lookup).reject());
+        rules.extend([OWN_ENDPOINT.found(lookup).accept(), Rule::new().drop()]);
         to_frontend(lookup).goto(&add_chain(table, lookup.chain(UNSERVED), rules))
     });
     let untranslated = add_chain(table, ChainId::new("untranslated"), untranslated);
@@ -137,12 +122,8 @@ fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
     let rules = [Rule::new().jump(&untranslated), to_cluster_ip().reject()];
     let other_port = add_chain(table, ChainId::new("other-port"), rules);
 
-    for (name, hook) in [
-        ("filter-input", Hook::Input),
-        ("filter-forward", Hook::Forward),
-        ("filter-output", Hook::Output),
-    ] {
-        let mut chain = Chain::filter(name, hook, config.filter_priority);
+    for hook in [Hook::Input, Hook::Forward, Hook::Output] {
+        let mut chain = Chain::filter(format!("filter-{hook}"), hook, config.filter_priority);
         chain.push(Rule::new().when(ct::STATE.ne(CtState::NEW)).accept());
         let translated = Rule::new().when(ct::STATUS.any_of(CtStatus::DNAT));
         chain.push(translated.goto(&check));

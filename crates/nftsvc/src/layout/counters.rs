@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use nftwire::prelude::*;
-use nftwire::{ChainId, Element};
+use nftwire::{ChainId, Element, Result};
 
-use super::keys::{Lookup, add_chain, destination, for_each_protocol, key};
+use super::keys::{Lookup, add_chain, destination, for_each_protocol, key, passing_by};
 use super::names::NAMES;
 use crate::model::Destination;
 use crate::model::identity::{escape, unescape};
@@ -38,21 +38,14 @@ pub(super) fn add_chains(table: &mut Table, version: IpVersion) {
     };
     let [by_address, by_node_port] = Lookup::both(version);
     let elsewhere = version.original_daddr().not_in_set(&NAMES.node_port_ips);
-    // A node port that is its own endpoint is not flagged as translated, but stays on the node.
-    let passing = Rule::new()
-        .when(ct::STATUS.none_of(CtStatus::DNAT))
-        .when(fib::DADDR_TYPE.ne(AddrType::LOCAL));
     let rules = count(by_address)
-        .chain([Rule::new().when(elsewhere).accept(), passing.accept()])
+        .chain([Rule::new().when(elsewhere).accept(), passing_by().accept()])
         .chain(count(by_node_port));
     let count = add_chain(table, ChainId::new("count"), rules);
 
     // A connection is unconfirmed for one packet, which passes one of these hooks in that state.
-    for (name, hook) in [
-        ("count-input", Hook::Input),
-        ("count-postrouting", Hook::Postrouting),
-    ] {
-        let mut chain = Chain::filter(name, hook, PRIORITY);
+    for hook in [Hook::Input, Hook::Postrouting] {
+        let mut chain = Chain::filter(format!("count-{hook}"), hook, PRIORITY);
         let first = ct::STATUS.none_of(CtStatus::CONFIRMED);
         chain.push(Rule::new().when(first).goto(&count));
         table.add_chain(chain);
@@ -73,8 +66,8 @@ pub(super) fn put_route(table: &mut Table, route: &Route) {
     }
 }
 
-/// The counts of one frontend.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The counts of one frontend. They sort by Service and destination.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Counts {
     pub service: Arc<str>,
     pub destination: Destination,
@@ -83,10 +76,7 @@ pub(crate) struct Counts {
 }
 
 /// In no set order, or `None` if the table does not count.
-pub(crate) fn read(
-    connection: &mut Connection,
-    table: &mut Table,
-) -> Result<Option<Vec<Counts>>, nftwire::Error> {
+pub(crate) fn read(connection: &mut Connection, table: &mut Table) -> Result<Option<Vec<Counts>>> {
     let (frontends, endpoints) = (&NAMES.frontend_counts, &NAMES.endpoint_counts);
     if table.get(frontends).is_none() || table.get(endpoints).is_none() {
         return Ok(None);

@@ -105,9 +105,7 @@ pub(super) fn replace(
             None => put(&mut table[&NAMES.departed[0]], old, &[]),
         }
     }
-    table
-        .sets()
-        .for_each(|set| transaction.add_elements(&table, set));
+    (table.sets()).for_each(|set| transaction.add_elements(&table, set));
     Departed::of(&table)
 }
 
@@ -115,8 +113,8 @@ fn put(set: &mut Set<Pair>, old: &Route, staying: &[AddrPort]) {
     let (address, protocol, port) = key(old.destination);
     for endpoint in old.pools().flat_map(|pool| &pool.endpoints) {
         if staying.binary_search(endpoint).is_err() && set.len() < MOST {
-            set.insert((address, protocol, port, endpoint.ip, endpoint.port))
-                .timeout(LINGER);
+            let pair = (address, protocol, port, endpoint.ip, endpoint.port);
+            set.insert(pair).timeout(LINGER);
         }
     }
 }

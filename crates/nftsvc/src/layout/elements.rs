@@ -24,15 +24,13 @@ pub(super) fn put_settings(table: &mut Table, config: &Config, version: IpVersio
             table[set].insert_net(network);
         }
     }
-    table[&NAMES.state]
-        .insert(LAYOUT_VERSION, VERSION)
-        .comment("layout version");
+    let element = table[&NAMES.state].insert(LAYOUT_VERSION, VERSION);
+    element.comment("layout version");
 }
 
 pub(super) fn put_last_affinity_id(table: &mut Table, placement: &Placement) {
-    table[&NAMES.state]
-        .insert(LAST_AFFINITY_ID, placement.last_id)
-        .comment("last affinity id");
+    let element = table[&NAMES.state].insert(LAST_AFFINITY_ID, placement.last_id);
+    element.comment("last affinity id");
 }
 
 pub(super) fn put_shared(table: &mut Table, shared: Shared) {
@@ -71,7 +69,7 @@ impl<'a> Placed<'a> {
             } else {
                 continue;
             };
-            table[&NAMES.pool(view).dispatch].insert(key(route.destination), verdict);
+            table[&NAMES.dispatch[view as usize]].insert(key(route.destination), verdict);
         }
     }
 
@@ -91,26 +89,20 @@ impl<'a> Placed<'a> {
     }
 
     fn slots(self) -> impl Iterator<Item = (View, &'a [AddrPort])> {
-        let pools = View::pools(self.0).enumerate();
-        pools.map(move |(index, (view, pool))| (view, self.1.slots(self.0, index, pool)))
+        let (to, pools) = (self.0.destination, View::pools(self.0).enumerate());
+        pools.map(move |(index, (view, pool))| (view, self.1.slots((to, index), pool)))
     }
 
     fn put_frontend(self, table: &mut Table) {
-        table[&NAMES.frontends]
-            .insert(key(self.0.destination))
-            .comment(escape(&self.0.service));
+        let element = table[&NAMES.frontends].insert(key(self.0.destination));
+        element.comment(escape(&self.0.service));
     }
 
     fn put_slots(self, table: &mut Table, view: View, slots: &[AddrPort], except: &[AddrPort]) {
         let (address, protocol, port) = key(self.0.destination);
-        let (map, mut except) = (&mut table[&NAMES.pool(view).backends], except.iter());
-        for (slot, endpoint) in (0..).zip(slots) {
-            if except.next() != Some(endpoint) {
-                map.insert(
-                    (address, protocol, port, slot),
-                    (endpoint.ip, endpoint.port),
-                );
-            }
+        let (map, mut except) = (&mut table[&NAMES.backends[view as usize]], except.iter());
+        for (slot, to) in (0..).zip(slots).filter(|it| except.next() != Some(it.1)) {
+            map.insert((address, protocol, port, slot), (to.ip, to.port));
         }
     }
 }

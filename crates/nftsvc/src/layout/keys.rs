@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use nftwire::{Chain, ChainId, Expr, IpVersion, Proto, Rule, Table, ct, meta, th};
+use nftwire::prelude::*;
+use nftwire::{ChainId, Expr};
 
 use super::names::Key;
 use crate::model::{Destination, Protocol};
@@ -19,12 +20,8 @@ pub(crate) fn proto(protocol: Protocol) -> Proto {
     }
 }
 
-pub(super) fn key(destination: Destination) -> Key {
-    (
-        destination.ip,
-        proto(destination.protocol),
-        destination.port,
-    )
+pub(super) fn key(to: Destination) -> Key {
+    (to.ip, proto(to.protocol), to.port)
 }
 
 pub(super) fn destination((ip, number, port): Key) -> Option<Destination> {
@@ -70,13 +67,8 @@ impl Lookup {
     pub fn original_pair(self) -> PairFields {
         let (address, protocol, port) = self.original_fields();
         // With `th dport`, `nft` would list the rule without the test of the protocol.
-        (
-            address,
-            protocol,
-            port,
-            self.version.daddr(),
-            ct::REPLY_PROTO_SRC,
-        )
+        let (to_address, to_port) = (self.version.daddr(), ct::REPLY_PROTO_SRC);
+        (address, protocol, port, to_address, to_port)
     }
 
     fn masked(self, address: Expr<IpAddr>) -> Expr<IpAddr> {
@@ -105,6 +97,13 @@ pub(super) fn add_chain(
 /// `nft` loads a key with `ct original proto-dst` in it only after a test of the protocol.
 pub(super) fn for_each_protocol() -> impl Iterator<Item = Rule> {
     Protocol::ALL.into_iter().map(for_protocol)
+}
+
+/// Matches what cannot have come to a node port. One that is its own endpoint is not flagged as
+/// translated, but stays on the node.
+pub(super) fn passing_by() -> Rule {
+    let untranslated = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
+    untranslated.when(fib::DADDR_TYPE.ne(AddrType::LOCAL))
 }
 
 pub(super) fn for_protocol(protocol: Protocol) -> Rule {

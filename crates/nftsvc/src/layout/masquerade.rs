@@ -4,7 +4,7 @@ use nftwire::prelude::*;
 use nftwire::{Base, ChainId, Match};
 
 use super::departed;
-use super::keys::{Lookup, add_chain, for_each_protocol};
+use super::keys::{Lookup, add_chain, for_each_protocol, passing_by};
 use super::names::NAMES;
 use super::terms::{EXTERNAL, LOCAL_POLICY};
 use super::view::View;
@@ -30,13 +30,10 @@ pub(super) fn unmark(rule: Rule, config: &Config) -> Rule {
 
 /// Lists of conditions. A packet that meets all of one list is from a pod.
 pub(super) fn pods(config: &Config, version: IpVersion) -> Vec<Vec<Match>> {
-    match (&config.pods, pod_interface(config)) {
-        (Pods::Networks(pods), _) => networks::of_version(pods, version)
-            .into_iter()
-            .map(|network| vec![version.saddr().eq(network)])
-            .collect(),
-        (_, name) => Vec::from_iter(name.map(|name| vec![meta::IIFNAME.eq(name.as_str())])),
-    }
+    let networks = networks::of_version(config.pods.networks(), version).into_iter();
+    let by_address = networks.map(|network| version.saddr().eq(network));
+    let by_interface = pod_interface(config).map(|name| meta::IIFNAME.eq(name.as_str()));
+    by_address.chain(by_interface).map(|it| vec![it]).collect()
 }
 
 /// Continues `start` into rules that tell the kinds of client apart, each with that client's view
@@ -91,10 +88,8 @@ pub(super) fn add_chains(table: &mut Table, config: &Config, version: IpVersion)
     // An endpoint may leave `hairpin` while its packet is on the way. So after all other nat chains,
     // a packet that would go out to its own source is masqueraded whatever the sets say.
     let mut chain = Chain::nat("late-hairpin", Hook::Postrouting, i32::MAX - 1);
-    let leaves = fib::DADDR_TYPE.ne(AddrType::LOCAL);
-    chain.push(masquerade(
-        to_own_source(table, translated, version).when(leaves),
-    ));
+    let back = to_own_source(table, translated, version);
+    chain.push(masquerade(back.when(fib::DADDR_TYPE.ne(AddrType::LOCAL))));
     table.add_chain(chain);
 }
 
@@ -110,9 +105,7 @@ fn to_own_source(table: &mut Table, rule: Rule, version: IpVersion) -> Rule {
     (0..=u8::MAX).for_each(|byte| _ = set.insert((byte, byte)));
     let set = table.add_set(set.comment("Tells that source and destination are the same"));
     // Addresses mostly differ at the end.
-    (0..length)
-        .rev()
-        .fold(rule, |rule, index| rule.when(pair(index).in_set(&set)))
+    ((0..length).rev()).fold(rule, |rule, index| rule.when(pair(index).in_set(&set)))
 }
 
 /// Without a mark, the frontend is looked up again after routing, by the original destination.
@@ -147,29 +140,17 @@ fn add_second_lookup(table: &mut Table, config: &Config, version: IpVersion) -> 
     at_address.extend(external.flat_map(|rule| branch(by_address, Masquerading::All, rule)));
     at_address.extend(branch(by_address, Masquerading::AllButPods, Rule::new()));
     at_node_port.extend(branch(by_node_port, Masquerading::All, Rule::new()));
-    let address = add_chain(table, by_address.chain("masquerade-frontend"), at_address);
-    let node_port = add_chain(
-        table,
-        by_node_port.chain("masquerade-frontend"),
-        at_node_port,
-    );
-    let [spared, node_port_spared] =
-        [by_address, by_node_port].map(|it| departed::check(it, false));
+    let [address, node_port] = [(by_address, at_address), (by_node_port, at_node_port)]
+        .map(|(lookup, rules)| add_chain(table, lookup.chain("masquerade-frontend"), rules));
+    let spared = departed::check(by_address, false);
 
     let is_address = version.original_daddr().ne(version.unspecified());
     let to_address = |rule: Rule| rule.when(is_address.clone()).goto(&address);
-    let mut rules: Vec<_> = found(by_address, &NAMES.frontends)
-        .map(to_address)
-        .collect();
-    let elsewhere = version.original_daddr().not_in_set(&NAMES.node_port_ips);
-    rules.push(Rule::new().when(elsewhere).goto(&spared));
-    // A node port that is its own endpoint is not flagged as translated, but stays on the node.
-    let untranslated = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
-    rules.push(untranslated.when(fib::DADDR_TYPE.ne(AddrType::LOCAL)).ret());
+    let mut rules = Vec::from_iter(found(by_address, &NAMES.frontends).map(to_address));
+    let elsewhere = Rule::new().when(version.original_daddr().not_in_set(&NAMES.node_port_ips));
+    rules.extend([elsewhere.goto(&spared), passing_by().ret()]);
     rules.extend(found(by_node_port, &NAMES.frontends).map(|rule| rule.goto(&node_port)));
-    rules.extend([
-        Rule::new().jump(&spared),
-        Rule::new().goto(&node_port_spared),
-    ]);
+    rules.push(Rule::new().jump(&spared));
+    rules.push(Rule::new().goto(&departed::check(by_node_port, false)));
     add_chain(table, ChainId::new("masquerading"), rules)
 }

@@ -15,7 +15,6 @@ mod names;
 mod pickers;
 mod placement;
 mod read;
-mod sets;
 mod shape;
 mod skeleton;
 mod terms;
@@ -25,6 +24,6 @@ mod view;
 mod writer;
 
 pub(crate) use keys::proto;
-pub(crate) use read::{Depth, Found, Snapshot, read_affinity, read_affinity_usage, recognise};
+pub(crate) use read::{Depth, Found, Snapshot, affinity_use, read_affinity};
 pub(crate) use skeleton::{damage, probe_hashing, probe_table};
 pub(crate) use writer::Written;

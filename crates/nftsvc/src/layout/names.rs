@@ -22,11 +22,13 @@ pub(super) const LAST_AFFINITY_ID: u32 = 1;
 pub(super) type Key = (IpAddr, Proto, u16);
 /// A frontend and one of its endpoints.
 pub(super) type Pair = (IpAddr, Proto, u16, IpAddr, u16);
-pub(super) type Backends = MapId<(IpAddr, Proto, u16, u32), (IpAddr, u16)>;
+type Backends = MapId<(IpAddr, Proto, u16, u32), (IpAddr, u16)>;
 
+/// The arrays of four are indexed by [`View`].
 pub(super) struct Names {
     pub frontends: SetId<Key>,
-    pools: [PoolNames; 4],
+    pub backends: [Backends; 4],
+    pub dispatch: [MapId<Key, Verdict>; 4],
     pub cluster_ips: SetId<IpAddr>,
     pub service_cidrs: SetId<IpAddr>,
     pub node_port_ips: SetId<IpAddr>,
@@ -40,18 +42,10 @@ pub(super) struct Names {
     pub endpoint_counts: SetId<Pair>,
 }
 
-/// Where the pools of one view are kept.
-pub(super) struct PoolNames {
-    pub backends: Backends,
-    pub dispatch: MapId<Key, Verdict>,
-}
-
 pub(super) static NAMES: LazyLock<Names> = LazyLock::new(|| Names {
     frontends: SetId::new("frontends"),
-    pools: View::ALL.map(|view| PoolNames {
-        backends: MapId::new(view.name("backends")),
-        dispatch: MapId::new(view.name("dispatch")),
-    }),
+    backends: View::ALL.map(|view| MapId::new(view.name("backends"))),
+    dispatch: View::ALL.map(|view| MapId::new(view.name("dispatch"))),
     cluster_ips: SetId::new("cluster-ips"),
     service_cidrs: SetId::new("service-cidrs"),
     node_port_ips: SetId::new("nodeport-ips"),
@@ -63,9 +57,3 @@ pub(super) static NAMES: LazyLock<Names> = LazyLock::new(|| Names {
     frontend_counts: SetId::new("frontend-counts"),
     endpoint_counts: SetId::new("endpoint-counts"),
 });
-
-impl Names {
-    pub fn pool(&self, view: View) -> &PoolNames {
-        &self.pools[view as usize]
-    }
-}

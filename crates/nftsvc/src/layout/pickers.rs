@@ -4,7 +4,7 @@
 //! rule, so scaling a Service touches one element and no verdict.
 
 use nftwire::prelude::*;
-use nftwire::{Chain, ChainId, Expr, IpVersion, Rule, hash, numgen, th};
+use nftwire::{ChainId, Expr};
 
 use super::keys::{Lookup, chain_id};
 use super::names::NAMES;
@@ -31,39 +31,35 @@ pub(super) fn slot_count(pool: &Pool) -> usize {
 pub(super) struct Picker {
     node_port: bool,
     pub view: View,
-    balancing: Balancing,
+    pub balancing: Balancing,
     slots: u32,
 }
 
 impl Picker {
-    /// The chain for small pools, which draws from 8 slots, then from 7, and so on down.
-    pub fn ladder(node_port: bool, view: View) -> Self {
+    fn new(node_port: bool, view: View, balancing: Balancing, slots: u32) -> Self {
         Self {
             node_port,
             view,
-            balancing: Balancing::Random,
-            slots: LADDER,
+            balancing,
+            slots,
         }
     }
 
+    /// The chain for small pools, which draws from 8 slots, then from 7, and so on down.
+    pub fn ladder(node_port: bool, view: View) -> Self {
+        Self::new(node_port, view, Balancing::Random, LADDER)
+    }
+
     /// The chain that a pool needs besides the ladder.
-    pub fn of(destination: Destination, view: View, pool: &Pool) -> Option<Self> {
+    pub fn of(to: Destination, view: View, pool: &Pool) -> Option<Self> {
         let slots = u32::try_from(slot_count(pool)).ok()?;
         let balancing = match &pool.choice {
             Choice::Hashing(hashing) => hashing.by,
             Choice::Random if slots > LADDER => Balancing::Random,
             _ => return None,
         };
-        Some(Self {
-            node_port: destination.is_node_port(),
-            view,
-            balancing,
-            slots: slots.checked_next_power_of_two()?,
-        })
-    }
-
-    pub fn balancing(self) -> Balancing {
-        self.balancing
+        let (node_port, slots) = (to.is_node_port(), slots.checked_next_power_of_two()?);
+        Some(Self::new(node_port, view, balancing, slots))
     }
 
     pub fn id(self) -> ChainId {
@@ -83,17 +79,14 @@ impl Picker {
             None if name.ends_with("source-hash") => (Balancing::SourceHash, HASH_BUCKETS),
             None => return None,
         };
-        let pickers = View::ALL.map(|view| Self {
-            node_port: name.starts_with("nodeport-"),
-            view,
-            balancing,
-            slots,
-        });
+        let node_port = name.starts_with("nodeport-");
+        let pickers = View::ALL.map(|view| Self::new(node_port, view, balancing, slots));
         let picker = pickers.into_iter().find(|it| it.id().name() == name);
         picker.filter(|_| slots > LADDER && slots.is_power_of_two())
     }
 
     pub fn chain(self, version: IpVersion) -> Chain {
+        let flow = (version.saddr(), th::SPORT);
         let slots: Vec<Expr<u32>> = match self.balancing {
             // With n endpoints every hit is uniform, and the draw from n slots cannot miss.
             Balancing::Random if self.slots == LADDER => {
@@ -103,31 +96,20 @@ impl Picker {
                 let draws = [self.slots; DRAWS].into_iter().chain([self.slots / 2]);
                 draws.map(numgen::random).collect()
             }
-            Balancing::FlowHash => vec![hash::jhash(
-                (version.saddr(), th::SPORT),
-                self.slots,
-                HASH_SEED,
-            )],
+            Balancing::FlowHash => vec![hash::jhash(flow, self.slots, HASH_SEED)],
             Balancing::SourceHash => vec![hash::jhash(version.saddr(), self.slots, HASH_SEED)],
         };
         self.chain_of(version, slots)
     }
 
-    /// A hash's chain as many clients together see it: every bucket is as likely as any other.
-    pub fn chain_for_any_client(self, version: IpVersion) -> Chain {
-        self.chain_of(version, vec![numgen::random(self.slots)])
-    }
-
-    fn chain_of(self, version: IpVersion, slots: Vec<Expr<u32>>) -> Chain {
-        let lookup = Lookup {
-            version,
-            node_port: self.node_port,
-        };
+    /// With a rule for each of these ways to name a slot.
+    pub fn chain_of(self, version: IpVersion, slots: Vec<Expr<u32>>) -> Chain {
+        let lookup = Lookup::both(version)[usize::from(self.node_port)];
         let mut chain = Chain::new(self.id().name());
+        let backends = &NAMES.backends[self.view as usize];
         for slot in slots {
             let (address, protocol, port) = lookup.fields();
-            let endpoint = (address, protocol, port, slot).map(&NAMES.pool(self.view).backends);
-            chain.push(Rule::new().dnat(endpoint));
+            chain.push(Rule::new().dnat((address, protocol, port, slot).map(backends)));
         }
         let ladder = Self::ladder(self.node_port, self.view);
         if self != ladder {

@@ -8,11 +8,14 @@ use smallvec::SmallVec;
 use crate::model::{AddrPort, Destination};
 use crate::plan::{Change, Choice, Pool, Route};
 
+/// A frontend, and the index of one of its pools.
+type PoolKey = (Destination, usize);
+
 /// Of one table, or of the Services that a commit changes in it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Placement {
-    /// By frontend and the index of its pool. Most pools lie in sorted order, and have no entry.
-    slots: HashMap<(Destination, usize), Box<[AddrPort]>>,
+    /// Most pools lie in sorted order, and have no entry.
+    slots: HashMap<PoolKey, Box<[AddrPort]>>,
     /// By the key of the port, and the endpoint.
     pub(super) ids: HashMap<(u64, AddrPort), u32>,
     /// No id is used twice, or an endpoint that comes back would take its old clients back.
@@ -20,75 +23,42 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    /// What the slots of the route's pool with this index hold, from slot 0 on.
-    pub(super) fn slots<'a>(
-        &'a self,
-        route: &Route,
-        index: usize,
-        pool: &'a Pool,
-    ) -> &'a [AddrPort] {
+    /// What the slots of a pool hold, from slot 0 on.
+    pub(super) fn slots<'a>(&'a self, at: PoolKey, pool: &'a Pool) -> &'a [AddrPort] {
         match &pool.choice {
             Choice::Hashing(hashing) => &hashing.buckets,
-            _ => self
-                .slots
-                .get(&(route.destination, index))
-                .unwrap_or(&pool.endpoints),
+            _ => self.slots.get(&at).unwrap_or(&pool.endpoints),
         }
     }
 
-    pub(super) fn set_slots(
-        &mut self,
-        to: Destination,
-        index: usize,
-        pool: &Pool,
-        slots: Box<[AddrPort]>,
-    ) {
+    pub(super) fn set_slots(&mut self, at: PoolKey, pool: &Pool, slots: Box<[AddrPort]>) {
         if slots != pool.endpoints && !matches!(pool.choice, Choice::Hashing(_)) {
-            self.slots.insert((to, index), slots);
+            self.slots.insert(at, slots);
         }
     }
 
     /// Places the routes after these changes as close as can be to where `self` has those before.
     /// `earlier` knows ids whose chains the kernel may have lost, while it still has their clients.
     pub(super) fn next(&self, earlier: &Self, changes: &[Change], version: IpVersion) -> Self {
-        let last_id = self.last_id.max(earlier.last_id);
-        let (mut next, mut with_affinity) = (
-            Self {
-                last_id,
-                ..Self::default()
-            },
-            Vec::new(),
-        );
+        let (mut next, mut with_affinity) = (Self::default(), Vec::new());
         for change in changes {
             for route in Route::of_version(change.after(), version) {
-                with_affinity.extend(route.pools().filter_map(|pool| {
-                    let affinity = pool.affinity()?;
-                    Some((
-                        (&change.service, affinity.position, affinity.local),
-                        affinity.port,
-                        pool,
-                    ))
-                }));
-                let Some(old) = Route::find(change.before(), route.destination) else {
-                    continue;
-                };
-                for (index, (pool, was)) in route.pools().zip(old.pools()).enumerate() {
-                    let before = self.slots(old, index, was);
-                    if *before != *pool.endpoints && !matches!(pool.choice, Choice::Hashing(_)) {
-                        next.set_slots(
-                            route.destination,
-                            index,
-                            pool,
-                            arrange(&pool.endpoints, before),
-                        );
+                let old = Route::find(change.before(), route.destination);
+                for (index, pool) in route.pools().enumerate() {
+                    with_affinity.extend(pool.affinity().map(|it| (&change.service, it, pool)));
+                    let (at, was) = ((route.destination, index), old.map(Route::pools));
+                    let before = was.and_then(|mut it| Some(self.slots(at, it.nth(index)?)));
+                    if let Some(before) = before.filter(|it| **it != *pool.endpoints) {
+                        next.set_slots(at, pool, arrange(&pool.endpoints, before));
                     }
                 }
             }
         }
         // So that the order in which the Services were given does not change their ids.
-        with_affinity.sort_unstable_by_key(|&(order, ..)| order);
-        for (_, port, pool) in with_affinity {
-            for key in pool.endpoints.iter().map(|&endpoint| (port, endpoint)) {
+        with_affinity.sort_unstable_by_key(|&(service, it, _)| (service, it.position, it.local));
+        next.last_id = self.last_id.max(earlier.last_id);
+        for (_, affinity, pool) in with_affinity {
+            for key in pool.endpoints.iter().map(|&it| (affinity.port, it)) {
                 let known = self.ids.get(&key).or_else(|| earlier.ids.get(&key));
                 next.ids.entry(key).or_insert_with(|| {
                     next.last_id = next.last_id.wrapping_add(known.is_none().into());
@@ -105,8 +75,9 @@ impl Placement {
             for (index, pool) in route.pools().enumerate() {
                 self.slots.remove(&(route.destination, index));
                 if let Some(affinity) = pool.affinity() {
-                    (pool.endpoints.iter())
-                        .for_each(|&it| _ = self.ids.remove(&(affinity.port, it)));
+                    for &endpoint in &pool.endpoints {
+                        self.ids.remove(&(affinity.port, endpoint));
+                    }
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Recognises our tables in the kernel, and has the reader of their layout read them.
 
 use foldhash::HashMap;
-use nftwire::{Connection, Table};
+use nftwire::{Connection, Result, Set, Table};
 use smallvec::SmallVec;
 
 use super::names::{LAYOUT_VERSION, NAMES, TABLE_COMMENT, VERSION};
@@ -26,14 +26,34 @@ pub(crate) enum Depth {
 #[derive(Debug)]
 pub(crate) enum Found {
     Nothing,
-    Ours(Box<(Table, Placement)>),
+    Ours(Box<Table>, Placement),
     Other(Refusal),
 }
 
 impl Found {
-    pub fn ours(&self) -> Option<&(Table, Placement)> {
+    /// Tells whose table it is. That takes only its sets, of which it loads `state`.
+    pub fn recognise(connection: &mut Connection, table: Option<Table>) -> Result<Self> {
+        let Some(mut table) = table else {
+            return Ok(Self::Nothing);
+        };
+        if table.get(&NAMES.state).is_some() {
+            connection.load_elements(&mut table, NAMES.state.name())?;
+        }
+        let (id, state) = (table.id().clone(), table.get(&NAMES.state));
+        let is_foreign = |it: Table| it.get_comment() != Some(TABLE_COMMENT);
+        Ok(match state.and_then(|it| it.get(&LAYOUT_VERSION)) {
+            Some(it) if it != VERSION => Self::Other(Refusal::NewerLayout(id, it, VERSION)),
+            // A table's comment cannot be changed, so it still tells if somebody deleted the version.
+            None if (connection.outline(id.family(), id.name())?).is_some_and(is_foreign) => {
+                Self::Other(Refusal::ForeignTable(id))
+            }
+            _ => Self::Ours(table.into(), Placement::default()),
+        })
+    }
+
+    pub fn ours(&self) -> Option<&Table> {
         match self {
-            Self::Ours(ours) => Some(ours),
+            Self::Ours(table, _) => Some(table),
             _ => None,
         }
     }
@@ -50,72 +70,37 @@ pub(crate) struct Snapshot {
 
 impl Snapshot {
     /// The caller checks that nobody changed the tables meanwhile.
-    pub fn read(
-        connection: &mut Connection,
-        config: &Config,
-        depth: Depth,
-    ) -> nftwire::Result<Self> {
+    pub fn read(connection: &mut Connection, config: &Config, depth: Depth) -> Result<Self> {
         let (mut tables, mut routes) = (Vec::new(), HashMap::<_, SmallVec<[Route; 1]>>::default());
         let may_skip_dump =
             |is_counted| depth == Depth::Quick || is_counted && depth < Depth::Audit;
         for &version in &config.versions {
-            let Some(mut table) = connection.outline(version.family(), &config.table_name)? else {
-                tables.push(Found::Nothing);
-                continue;
-            };
-            if let Some(refusal) = recognise(connection, &mut table)? {
-                tables.push(Found::Other(refusal));
-                continue;
+            let outline = connection.outline(version.family(), &config.table_name)?;
+            let mut found = Found::recognise(connection, outline)?;
+            if let Found::Ours(table, placement) = &mut found {
+                v1::load(connection, table, may_skip_dump)?;
+                let decoded = v1::decode(table, version, placement);
+                routes.reserve(decoded.len());
+                for route in decoded {
+                    routes.entry(route.service.clone()).or_default().push(route);
+                }
             }
-            v1::load(connection, &mut table, may_skip_dump)?;
-            let (found, placement) = v1::decode(&table, version);
-            routes.reserve(found.len());
-            for route in found {
-                routes.entry(route.service.clone()).or_default().push(route);
-            }
-            tables.push(Found::Ours(Box::new((table, placement))));
+            tables.push(found);
         }
         let share = |(id, mut routes): (_, SmallVec<[Route; 1]>)| {
             routes.sort_unstable_by_key(|route| route.destination);
             (id, Route::share(routes))
         };
-        let routes = routes.into_iter().map(share).collect();
         Ok(Self {
             depth,
             tables,
-            routes,
+            routes: routes.into_iter().map(share).collect(),
         })
     }
 }
 
-/// Why we cannot read this table, if we cannot. It needs only the table's sets, and loads `state`.
-pub(crate) fn recognise(
-    connection: &mut Connection,
-    table: &mut Table,
-) -> nftwire::Result<Option<Refusal>> {
-    if table.get(&NAMES.state).is_some() {
-        connection.load_elements(table, NAMES.state.name())?;
-    }
-    let id = table.id().clone();
-    Ok(
-        match table
-            .get(&NAMES.state)
-            .and_then(|it| it.get(&LAYOUT_VERSION))
-        {
-            Some(VERSION) => None,
-            Some(found) => Some(Refusal::NewerLayout(id, found, VERSION)),
-            None => {
-                // A table's comment cannot be changed, so it still tells if somebody deleted the version.
-                let outline = connection.outline(table.family(), table.name())?;
-                let is_foreign = outline.is_some_and(|it| it.get_comment() != Some(TABLE_COMMENT));
-                is_foreign.then_some(Refusal::ForeignTable(id))
-            }
-        },
-    )
-}
-
 /// Adds the clients that packets have entered, which a [`Snapshot`] leaves out.
-pub(crate) fn read_affinity(connection: &mut Connection, table: &mut Table) -> nftwire::Result<()> {
+pub(crate) fn read_affinity(connection: &mut Connection, table: &mut Table) -> Result<()> {
     match table.get(&NAMES.affinity) {
         Some(_) => connection.load_elements(table, NAMES.affinity.name()),
         None => Ok(()),
@@ -123,15 +108,11 @@ pub(crate) fn read_affinity(connection: &mut Connection, table: &mut Table) -> n
 }
 
 /// The entries and the size of the affinity set. It is dumped only if the kernel gave no count.
-pub(crate) fn read_affinity_usage(
-    connection: &mut Connection,
-    table: &mut Table,
-) -> nftwire::Result<Option<(usize, usize)>> {
+pub(crate) fn affinity_use(from: &mut Connection, table: &mut Table) -> Result<Option<[usize; 2]>> {
     let counted = table.get(&NAMES.affinity).and_then(|set| set.kernel_len());
     if counted.is_none() {
-        read_affinity(connection, table)?;
+        read_affinity(from, table)?;
     }
-    let usage =
-        |set: &nftwire::Set<_>| Some((counted.unwrap_or(set.len()), set.get_size()? as usize));
+    let usage = |set: &Set<_>| Some([counted.unwrap_or(set.len()), set.get_size()? as usize]);
     Ok(table.get(&NAMES.affinity).and_then(usage))
 }

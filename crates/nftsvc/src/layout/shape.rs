@@ -38,16 +38,14 @@ impl Shape {
     /// What is worth keeping of a table from the kernel.
     pub fn of(table: &Table) -> Self {
         let size = |name| table.set(name).and_then(|set| set.get_size()).unwrap_or(0);
+        let pickers = table.chains().filter_map(|it| Picker::parse(it.name()));
         Self {
             sizes: Sizes {
                 frontends: size(NAMES.frontends.name()),
-                backends: View::ALL.map(|view| size(NAMES.pool(view).backends.name())),
+                backends: NAMES.backends.each_ref().map(|map| size(map.name())),
                 cluster_ips: size(NAMES.cluster_ips.name()),
             },
-            pickers: table
-                .chains()
-                .filter_map(|it| Picker::parse(it.name()))
-                .collect(),
+            pickers: pickers.collect(),
             optional: BTreeSet::new(),
             affinity_capacity: size(NAMES.affinity.name()),
         }
@@ -81,14 +79,10 @@ pub(super) struct Totals {
 }
 
 impl Usage {
-    /// The counts once the `new` routes have replaced the `old`.
-    pub fn next<'a>(
-        &self,
-        new: impl Iterator<Item = &'a Route>,
-        old: impl Iterator<Item = &'a Route>,
-    ) -> Self {
+    /// The counts once these routes have come (1) or gone (-1).
+    pub fn next<'a>(&self, steps: impl Iterator<Item = (&'a Route, isize)>) -> Self {
         let (mut totals, mut shared) = (self.totals.clone(), IndexMap::default());
-        for (route, step) in new.map(|it| (it, 1)).chain(old.map(|it| (it, -1))) {
+        for (route, step) in steps {
             totals.count(route, step);
             let cluster_ip =
                 (route.kind() == FrontendKind::ClusterIp).then_some(route.destination.ip);
@@ -100,12 +94,8 @@ impl Usage {
         totals.pickers.retain(|_, count| *count > 0);
         totals.optional.retain(|_, count| *count > 0);
         let mut next = Self { totals, shared };
-        let cluster_ips = self
-            .toggled(&next)
-            .filter(|it| matches!(it.0, Shared::ClusterIp(_)));
-        let more = cluster_ips
-            .map(|(_, arrives)| if arrives { 1 } else { -1 })
-            .sum();
+        let cluster_ips = (self.toggled(&next)).filter(|it| matches!(it.0, Shared::ClusterIp(_)));
+        let more = cluster_ips.map(|it| if it.1 { 1 } else { -1 }).sum();
         adjust(&mut next.totals.cluster_ips, more);
         next
     }
@@ -134,15 +124,12 @@ impl Usage {
 impl Totals {
     fn count(&mut self, route: &Route, step: isize) {
         adjust(&mut self.frontends, step);
-        adjust(
-            &mut self.node_ports,
-            step * isize::from(route.destination.is_node_port()),
-        );
+        if route.destination.is_node_port() {
+            adjust(&mut self.node_ports, step);
+        }
         for (view, pool) in View::pools(route) {
-            adjust(
-                &mut self.backends[view as usize],
-                step * slot_count(pool) as isize,
-            );
+            let slots = slot_count(pool) as isize;
+            adjust(&mut self.backends[view as usize], step * slots);
             if let Some(picker) = Picker::of(route.destination, view, pool) {
                 adjust(self.pickers.entry(picker).or_default(), step);
             }
@@ -181,13 +168,10 @@ impl Totals {
 
 fn size(count: usize, current: u32) -> u32 {
     let count = u32::try_from(count).unwrap_or(u32::MAX).min(1 << 30);
-    let fitting = SMALLEST_SIZE
-        * (count + count / 2)
-            .div_ceil(SMALLEST_SIZE)
-            .next_power_of_two();
+    let multiple = (count + count / 2).div_ceil(SMALLEST_SIZE);
     match current >= SMALLEST_SIZE && (current / 8..=current).contains(&count) {
         true => current,
-        false => fitting,
+        false => SMALLEST_SIZE * multiple.next_power_of_two(),
     }
 }
 

@@ -2,15 +2,54 @@
 
 use nftwire::prelude::*;
 
-use super::names::TABLE_COMMENT;
+use super::keys::Lookup;
+use super::names::{NAMES, TABLE_COMMENT};
 use super::shape::Shape;
-use super::{chains, counters, departed, elements, sets};
+use super::view::View;
+use super::{chains, counters, departed, elements, terms};
 use crate::model::{Config, Masquerade, Problem, ProblemKind};
 
 /// The sets that routes are written to, with nothing in them.
 pub(super) fn empty_sets(config: &Config, version: IpVersion, shape: &Shape) -> Table {
     let mut table = Table::new(version.family(), &config.table_name).comment(TABLE_COMMENT);
-    sets::declare(&mut table, version, shape);
+    let names = &*NAMES;
+    let [by_address, _] = Lookup::both(version);
+    let (saddr, daddr) = (|| version.saddr(), || version.daddr());
+    let number = || numgen::constant(0);
+
+    let frontends = Set::new(names.frontends.name(), by_address.fields());
+    let about = "Every frontend and its Service. A node port has the unspecified address";
+    table.add_set(frontends.size(shape.sizes.frontends).comment(about));
+    terms::declare_flags(&mut table, by_address);
+    for (index, view) in View::ALL.into_iter().enumerate() {
+        let about = match view {
+            View::ClusterIp => "Endpoints of cluster IPs, by frontend and slot",
+            View::External => "Endpoints of other frontends, under a Cluster policy",
+            View::Inside => "Endpoints for pods and the node under a Local policy",
+            View::Outside => "Endpoints for outside clients under a Local policy",
+        };
+        let (address, protocol, port) = by_address.fields();
+        let slot = (address, protocol, port, numgen::random(1));
+        let backends = Map::new(names.backends[index].name(), slot, (daddr(), th::DPORT));
+        table.add_map(backends.comment(about).size(shape.sizes.backends[index]));
+        let dispatch = Map::verdicts(names.dispatch[index].name(), by_address.fields());
+        table.add_map(dispatch.comment("Frontends with affinity, a hash or over 8 endpoints"));
+    }
+    (shape.optional.iter()).for_each(|&it| terms::declare_optional(&mut table, version, it));
+
+    let cluster_ips = Set::new(names.cluster_ips.name(), daddr()).size(shape.sizes.cluster_ips);
+    table.add_set(cluster_ips.comment("Addresses whose other ports refuse"));
+    let networks = |id: &nftwire::SetId<_>| Set::new(id.name(), daddr()).intervals();
+    let about = "Networks whose unassigned addresses drop";
+    table.add_set(networks(&names.service_cidrs).comment(about));
+    let about = "Networks in which the node's addresses serve node ports";
+    table.add_set(networks(&names.node_port_ips).comment(about));
+    let hairpin = Set::new(names.hairpin.name(), (saddr(), daddr()));
+    table.add_set(hairpin.comment("Endpoints that may be sent to themselves"));
+    let affinity = Set::new(names.affinity.name(), (saddr(), number())).dynamic();
+    let about = "Clients and the ids of their endpoints";
+    table.add_set((affinity.timeouts().size(shape.affinity_capacity)).comment(about));
+    table.add_map(Map::new(names.state.name(), number(), number()));
     if config.count_connections {
         counters::declare(&mut table, version);
     }

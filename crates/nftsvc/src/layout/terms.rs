@@ -12,7 +12,7 @@ use nftwire::{ChainId, SetId};
 use super::keys::{Lookup, add_chain, for_each_protocol, for_protocol, key};
 use super::names::{Key, SOURCE_RANGES};
 use crate::model::{FrontendKind, Protocol};
-use crate::plan::{Masquerading, Route};
+use crate::plan::Route;
 
 /// The comment that tells a load balancer from an external IP in the set `external`.
 pub(super) const LOAD_BALANCER: &str = "load balancer";
@@ -32,7 +32,7 @@ pub(super) static EXTERNAL: Flag = Flag {
 pub(super) static LOCAL_POLICY: Flag = Flag {
     id: LazyLock::new(|| SetId::new("local-policy")),
     about: "External frontends that keep outside clients on this node",
-    holds: |route| route.terms.masquerading == Masquerading::OnlyNode,
+    holds: |route| route.terms.has_outside_pool(),
 };
 static HAS_RANGES: Flag = Flag {
     id: LazyLock::new(|| SetId::new("firewall")),
@@ -123,35 +123,26 @@ pub(super) fn put(table: &mut Table, route: &Route) {
 
 /// The chains that the checks below lead to.
 pub(super) fn add_chains(table: &mut Table, version: IpVersion, optional: &BTreeSet<Optional>) {
-    let allowed = optional
-        .iter()
-        .filter_map(|&Optional::Ranges(protocol, prefix)| {
-            let network = IpNet::new(version.unspecified(), prefix).ok()?;
-            let source = match prefix == network.max_prefix_len() {
-                true => version.original_saddr(),
-                false => version.original_saddr().and(network.netmask()),
-            };
-            let key = (version.original_daddr(), ct::ORIGINAL_PROTO_DST, source);
-            Some(
-                for_protocol(protocol)
-                    .when(key.in_set(&ranges_id(protocol, prefix)))
-                    .ret(),
-            )
-        });
-    add_chain(
-        table,
-        ChainId::new(SOURCE_RANGES),
-        allowed.chain([Rule::new().drop()]),
-    );
+    let mut rules = Vec::new();
+    for &Optional::Ranges(protocol, prefix) in optional {
+        let source = match IpNet::new(version.unspecified(), prefix) {
+            Ok(it) if prefix < it.max_prefix_len() => version.original_saddr().and(it.netmask()),
+            _ => version.original_saddr(),
+        };
+        let key = (version.original_daddr(), ct::ORIGINAL_PROTO_DST, source);
+        let is_allowed = key.in_set(&ranges_id(protocol, prefix));
+        rules.push(for_protocol(protocol).when(is_allowed).ret());
+    }
+    rules.push(Rule::new().drop());
+    add_chain(table, ChainId::new(SOURCE_RANGES), rules);
 }
 
 /// What a packet passes after `frontends` is read and before `backends` is. So one that finds both
 /// meets these checks too, also while its Service comes and goes.
 pub(super) fn checks(lookup: Lookup, at_cluster_ip: bool) -> impl Iterator<Item = Rule> {
     let ranges = HAS_RANGES.found(lookup).jump(&ChainId::new(SOURCE_RANGES));
-    (!at_cluster_ip && !lookup.node_port)
-        .then_some(ranges)
-        .into_iter()
+    let may_have_ranges = !at_cluster_ip && !lookup.node_port;
+    may_have_ranges.then_some(ranges).into_iter()
 }
 
 /// The checks again, for a packet that was checked as one Service's and translated as the next's.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use nftwire::eval::Step;
-use nftwire::{Datum, Element, Hook, IpVersion, Statement, Table, Verdict};
+use nftwire::{Datum, Element, Hook, IpVersion, Statement, Table, Verdict, numgen};
 
 use super::keys::{chain_id, destination, key};
 use super::names::{NAMES, SOURCE_RANGES, UNASSIGNED, UNSERVED};
 use super::pickers::Picker;
 use super::terms::{EXTERNAL, LOAD_BALANCER};
-use super::view::View;
 use crate::model::identity::unescape;
 use crate::model::{Balancing, Destination, FrontendKind};
+use crate::plan::HASH_BUCKETS;
 
 /// What a rule that matched says of the packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
     }
     if let Some(element) = found(names.frontends.name()) {
         let is_it = |it: &Destination| frontend(table, *it) == Some(element);
-        let frontend = [to, as_node_port(to)].into_iter().find(is_it);
+        let frontend = [to, to.as_node_port()].into_iter().find(is_it);
         let both = frontend.zip(owner(element));
         clues.extend(both.map(|(frontend, service)| Clue::Frontend(frontend, service)));
     }
@@ -60,31 +60,21 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
     }
     let chain = step.chain();
     let statements = step.rule().map_or(&[][..], |rule| rule.statements());
-    if statements.iter().any(|it| matches!(it, Statement::Nat(_))) {
+    let has = |test: fn(&Statement) -> bool| statements.iter().any(test);
+    if has(|it| matches!(it, Statement::Nat(_))) {
         clues.push(Clue::Translated);
-        let balancing = Picker::parse(chain).map(Picker::balancing);
-        clues.extend(
-            balancing
-                .filter(|&it| it != Balancing::Random)
-                .map(Clue::Hashed),
-        );
-        if statements
-            .iter()
-            .any(|it| matches!(it, Statement::Update(_)))
-        {
-            clues
-                .push(found(names.affinity.name()).map_or(Clue::Remembering, |_| Clue::Remembered));
-        }
+        let hash = Picker::parse(chain).filter(|it| it.balancing != Balancing::Random);
+        clues.extend(hash.map(|it| Clue::Hashed(it.balancing)));
+        let affinity = found(names.affinity.name()).map_or(Clue::Remembering, |_| Clue::Remembered);
+        clues.extend(has(|it| matches!(it, Statement::Update(_))).then_some(affinity));
     }
     let is_in = |name| chain == name || chain == chain_id(true, name).name();
-    let dispatched = |view| found(names.pool(view).dispatch.name()).map(Element::datum);
-    let dispatch_drops = View::ALL
-        .map(dispatched)
-        .contains(&Some(&Datum::Verdict(Verdict::Drop)));
+    let mut dispatched = names.dispatch.iter().filter_map(|map| found(map.name()));
+    let drops = dispatched.any(|it| *it.datum() == Datum::Verdict(Verdict::Drop));
     for (clue, holds) in [
         (Clue::Outside, is_in("outside-pick")),
         (Clue::SourceRanges, chain == SOURCE_RANGES),
-        (Clue::Unserved, is_in(UNSERVED) || dispatch_drops),
+        (Clue::Unserved, is_in(UNSERVED) || drops),
         (Clue::ClusterIp, found(names.cluster_ips.name()).is_some()),
     ] {
         clues.extend(holds.then_some(clue));
@@ -101,32 +91,20 @@ pub(crate) fn owner_of_address(table: &Table, to: Destination) -> Option<Arc<str
     owners.min().map(|(_, owner)| owner)
 }
 
-/// The Service that has this port as a node port, on whichever address.
-pub(crate) fn owner_of_node_port(table: &Table, to: Destination) -> Option<Arc<str>> {
-    owner_of(table, as_node_port(to))
-}
-
 pub(crate) fn owner_of(table: &Table, to: Destination) -> Option<Arc<str>> {
     owner(frontend(table, to)?)
 }
 
 /// Makes each hash of the client's port a draw, as it is for a client whose port is not known.
 pub(crate) fn forget_source_port(table: &mut Table, version: IpVersion) {
-    let pickers = table
-        .chains()
-        .filter_map(|chain| Picker::parse(chain.name()));
-    let hashes = pickers.filter(|picker| picker.balancing() == Balancing::FlowHash);
+    let pickers = table.chains().filter_map(|it| Picker::parse(it.name()));
+    let hashes = pickers.filter(|picker| picker.balancing == Balancing::FlowHash);
     for picker in hashes.collect::<Vec<_>>() {
         // A chain that somebody has edited is run as it is.
         if table[&picker.id()].rules() == picker.chain(version).rules() {
-            table[&picker.id()] = picker.chain_for_any_client(version);
+            table[&picker.id()] = picker.chain_of(version, vec![numgen::random(HASH_BUCKETS)]);
         }
     }
-}
-
-fn as_node_port(to: Destination) -> Destination {
-    let ip = to.version().unspecified();
-    Destination { ip, ..to }
 }
 
 fn frontend(table: &Table, destination: Destination) -> Option<&Element> {

@@ -6,13 +6,12 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
-use nftwire::{
-    Chain, Connection, Expression, IpVersion, Map, MapId, Proto, Rule, Set, SetId, Statement,
-    Table, Verdict,
-};
+use nftwire::prelude::*;
+use nftwire::{Expression, MapId, SetId, Statement};
 
 use super::placement::Placement;
 use crate::model::identity::unescape;
@@ -66,13 +65,9 @@ pub(super) fn load(
         let Some(counted) = table.get(map).map(|map| map.kernel_len()) else {
             continue;
         };
-        let all = set::<Key>(table, narrowing[view.min(INSIDE)])
-            .into_iter()
-            .flat_map(Set::iter);
-        let others = narrowing
-            .get(view + 1)
-            .and_then(|name| set::<Key>(table, name));
-        let mut keys: Vec<_> = all.map(|element| element.key()).collect();
+        let nth = |index: usize| set::<Key>(table, narrowing.get(index)?);
+        let (all, others) = (nth(view.min(INSIDE)).into_iter(), nth(view + 1));
+        let mut keys = Vec::from_iter(all.flat_map(Set::iter).map(|element| element.key()));
         keys.retain(|key| others.is_none_or(|set| !set.contains(key)));
         let by_key =
             may_skip_dump(counted.is_some()) && counted.unwrap_or(5 * keys.len()) > MOST_TO_DUMP;
@@ -88,100 +83,70 @@ pub(super) fn load(
     Ok(())
 }
 
-/// The routes of a loaded table, and where they lie.
-pub(super) fn decode(table: &Table, version: IpVersion) -> (Vec<Route>, Placement) {
-    let mut placement = Placement::default();
-    let pool = |chain| {
-        Some((
-            Chain::name(chain),
-            affinity(chain, version, &mut placement)?,
-        ))
-    };
+/// The routes of a loaded table. Notes where they lie.
+pub(super) fn decode(table: &Table, version: IpVersion, placement: &mut Placement) -> Vec<Route> {
+    let pool = |it| Some((Chain::name(it), affinity(it, version, placement)?));
     let pools = Pools {
         backends: std::array::from_fn(|view| table.get(&backends(view))),
         dispatch: VIEWS.map(|prefix| table.get(&MapId::new(format!("{prefix}dispatch")))),
         with_affinity: table.chains().filter_map(pool).collect(),
     };
-    let counter = table
-        .get(&MapId::<u32, u32>::new("state"))
-        .and_then(|state| state.get(&1));
-    placement.last_id = placement.last_id.max(counter.unwrap_or(0));
+    let state = table.get(&MapId::<u32, u32>::new("state"));
+    placement.last_id = (placement.last_id).max(state.and_then(|it| it.get(&1)).unwrap_or(0));
 
-    let [frontends, external, local_policy, firewall, no_endpoints] = [
-        "frontends",
-        "external",
-        "local-policy",
-        "firewall",
-        "no-endpoints",
-    ]
-    .map(|name| set::<Key>(table, name));
+    let keyed = |name| set::<Key>(table, name);
+    let [external, local_policy] = ["external", "local-policy"].map(keyed);
+    let [firewall, no_endpoints] = ["firewall", "no-endpoints"].map(keyed);
     let cluster_ips = set::<IpAddr>(table, "cluster-ips");
     let hairpin = set::<(IpAddr, IpAddr)>(table, "hairpin").filter(|set| !set.is_empty());
     let mut ranges = ranges(table);
-    let routes = frontends
-        .into_iter()
-        .flat_map(Set::iter)
-        .filter_map(|element| {
-            let key @ (ip, number, port) = element.key();
-            let (.., protocol) = PROTOCOLS
-                .into_iter()
-                .find(|it| it.1 == number && IpVersion::of(ip) == version)?;
-            let (service, destination) = (
-                unescape(element.get_comment()?)?,
-                Destination { ip, protocol, port },
-            );
-            let is_in = |set: Option<&Set<Key>>| set.is_some_and(|set| set.contains(&key));
-            let has_endpoints = |&view: &usize| pools.slots(key, view).next().is_some();
-            let kind = match external.and_then(|set| set.element(&key)) {
-                _ if destination.is_node_port() => FrontendKind::NodePort,
-                Some(it) if it.get_comment() == Some("load balancer") => FrontendKind::LoadBalancer,
-                None if cluster_ips.is_some_and(|set| set.contains(&ip))
-                    || has_endpoints(&CLUSTER_IP) =>
-                {
-                    FrontendKind::ClusterIp
-                }
-                _ => FrontendKind::ExternalIp,
-            };
-            let is_local = is_in(local_policy);
-            let mut terms = Terms::plain(kind, is_local);
-            let allowed = ranges
-                .remove(&destination)
-                .or_else(|| is_in(firewall).then(Vec::new));
-            terms.sources = allowed.map(|ranges| networks::outermost(ranges).into());
+    let frontends = keyed("frontends").into_iter().flat_map(Set::iter);
+    let routes = frontends.filter_map(|element| {
+        let key @ (ip, number, port) = element.key();
+        let (.., protocol) = PROTOCOLS.into_iter().find(|it| it.1 == number)?;
+        let (service, to) = (element.get_comment()?, Destination { ip, protocol, port });
+        let service = unescape(service).filter(|_| to.version() == version)?;
+        let is_in = |set: Option<&Set<Key>>| set.is_some_and(|set| set.contains(&key));
+        let has_endpoints = |&view: &usize| pools.slots(key, view).next().is_some();
+        let is_cluster_ip = || cluster_ips.is_some_and(|set| set.contains(&ip));
+        let kind = match external.and_then(|set| set.element(&key)) {
+            _ if to.is_node_port() => FrontendKind::NodePort,
+            Some(it) if it.get_comment() == Some("load balancer") => FrontendKind::LoadBalancer,
+            None if is_cluster_ip() || has_endpoints(&CLUSTER_IP) => FrontendKind::ClusterIp,
+            _ => FrontendKind::ExternalIp,
+        };
+        let is_local = is_in(local_policy);
+        let mut terms = Terms::plain(kind, is_local);
+        let allowed = ranges.remove(&to).or(is_in(firewall).then(Vec::new));
+        terms.sources = allowed.map(|ranges| networks::outermost(ranges).into());
 
-            // A set that has lost the frontend, or gained it, must not cost it its endpoints.
-            let own = match kind {
-                _ if is_local => INSIDE,
-                FrontendKind::ClusterIp => CLUSTER_IP,
-                _ => EXTERNAL,
-            };
-            let view = [own, CLUSTER_IP, EXTERNAL, INSIDE]
-                .into_iter()
-                .find(has_endpoints);
-            let mut read = |index, view| {
-                let (pool, slots) = pools.get(key, view);
-                placement.set_slots(destination, index, &pool, slots);
-                pool
-            };
-            let (pool, outside) = (
-                read(0, view.unwrap_or(own)),
-                is_local.then(|| read(1, OUTSIDE)),
-            );
-            let endpoints = outside.iter().chain([&pool]).flat_map(|it| &it.endpoints);
-            let may_return = |&ip: &IpAddr| hairpin.is_some_and(|set| set.contains(&(ip, ip)));
-            let hairpins = sorted(endpoints.map(|it| it.ip).filter(may_return).collect());
-            let (outside, refuses) = (outside.map(Box::new), is_in(no_endpoints));
-            Some(Route {
-                service,
-                destination,
-                terms,
-                pool,
-                outside,
-                refuses,
-                hairpins,
-            })
-        });
-    (routes.collect(), placement)
+        // A set that has lost the frontend, or gained it, must not cost it its endpoints.
+        let own = match kind {
+            _ if is_local => INSIDE,
+            FrontendKind::ClusterIp => CLUSTER_IP,
+            _ => EXTERNAL,
+        };
+        let mut views = [own, CLUSTER_IP, EXTERNAL, INSIDE].into_iter();
+        let mut read = |index, view| {
+            let (pool, slots) = pools.get(key, view);
+            placement.set_slots((to, index), &pool, slots);
+            pool
+        };
+        let pool = read(0, views.find(has_endpoints).unwrap_or(own));
+        let outside = is_local.then(|| read(1, OUTSIDE));
+        let endpoints = outside.iter().chain([&pool]).flat_map(|it| &it.endpoints);
+        let may_return = |&ip: &IpAddr| hairpin.is_some_and(|set| set.contains(&(ip, ip)));
+        Some(Route {
+            hairpins: sorted(endpoints.map(|it| it.ip).filter(may_return).collect()),
+            service,
+            destination: to,
+            terms,
+            pool,
+            outside: outside.map(Box::new),
+            refuses: is_in(no_endpoints),
+        })
+    });
+    routes.collect()
 }
 
 struct Pools<'a> {
@@ -201,25 +166,16 @@ impl Pools<'_> {
     fn get(&self, key: Key, view: usize) -> (Pool, Box<[AddrPort]>) {
         let slots: Box<[_]> = self.slots(key, view).collect();
         let verdict = self.dispatch[view].and_then(|map| map.get(&key));
-        let chain = verdict
-            .as_ref()
-            .and_then(Verdict::chain)
-            .unwrap_or_default();
+        let chain = verdict.as_ref().and_then(Verdict::chain).unwrap_or("");
         if let Some(pool) = self.with_affinity.get(chain) {
             return (pool.clone(), slots);
         }
-        let hashes = [
-            ("flow-hash", Balancing::FlowHash),
-            ("source-hash", Balancing::SourceHash),
-        ];
-        let hash = hashes
-            .iter()
-            .find(|it| chain.ends_with(it.0) && slots.len() == HASH_BUCKETS);
-        let choice = hash.map_or(Choice::Random, |&(_, by)| {
-            Choice::Hashing(Arc::new(Hashing {
-                by,
-                buckets: slots.clone(),
-            }))
+        let is_hash = |name| chain.ends_with(name) && slots.len() == HASH_BUCKETS;
+        let by = (is_hash("flow-hash").then_some(Balancing::FlowHash))
+            .or(is_hash("source-hash").then_some(Balancing::SourceHash));
+        let choice = by.map_or(Choice::Random, |by| {
+            let buckets = slots.clone();
+            Choice::Hashing(Arc::new(Hashing { by, buckets }))
         });
         let endpoints = sorted(slots.to_vec());
         (Pool { endpoints, choice }, slots)
@@ -229,10 +185,7 @@ impl Pools<'_> {
 /// The pool of an affinity chain, as far as its rules are still there. Notes their ids.
 fn affinity(chain: &Chain, version: IpVersion, placement: &mut Placement) -> Option<Pool> {
     let name = chain.name().strip_prefix("affinity-")?;
-    let (port, local) = (
-        u64::from_str_radix(name.get(..16)?, 16).ok()?,
-        name.ends_with("-local"),
-    );
+    let port = u64::from_str_radix(name.get(..16)?, 16).ok()?;
     let (mut endpoints, mut timeout) = (Vec::new(), None);
     for (endpoint, id, lasts) in chain.rules().iter().filter_map(member) {
         if IpVersion::of(endpoint.ip) == version {
@@ -241,34 +194,29 @@ fn affinity(chain: &Chain, version: IpVersion, placement: &mut Placement) -> Opt
             endpoints.push(endpoint);
         }
     }
-    let affinity = Affinity {
+    let choice = Choice::Affinity(Arc::new(Affinity {
         port,
-        local,
+        local: name.ends_with("-local"),
         timeout: timeout?,
         position: 0,
-    };
-    Some(Pool {
-        endpoints: sorted(endpoints),
-        choice: Choice::Affinity(Arc::new(affinity)),
-    })
+    }));
+    let endpoints = sorted(endpoints);
+    Some(Pool { endpoints, choice })
 }
 
 /// The endpoint that a rule sends to, the id under which it remembers the client, and for how long.
-fn member(rule: &Rule) -> Option<(AddrPort, u32, std::time::Duration)> {
-    let [.., Statement::Nat(nat)] = rule.statements() else {
+fn member(rule: &Rule) -> Option<(AddrPort, u32, Duration)> {
+    let [before @ .., Statement::Nat(nat)] = rule.statements() else {
         return None;
     };
-    rule.statements()
-        .iter()
-        .find_map(|statement| match statement {
-            Statement::Update(update) => match update.key.parts() {
-                [_, Expression::Numgen { offset, .. }] => {
-                    Some((nat.socket_addr()?.into(), *offset, update.timeout?))
-                }
-                _ => None,
-            },
-            _ => None,
-        })
+    for statement in before {
+        if let Statement::Update(update) = statement
+            && let [_, Expression::Numgen { offset, .. }] = update.key.parts()
+        {
+            return Some((nat.socket_addr()?.into(), *offset, update.timeout?));
+        }
+    }
+    None
 }
 
 /// From sets with names like `allow-tcp-24`.
@@ -277,22 +225,15 @@ fn ranges(table: &Table) -> HashMap<Destination, Vec<IpNet>> {
     let sets = table.sets().filter_map(|it| {
         let (name, prefix) = it.name().strip_prefix("allow-")?.split_once('-')?;
         let (_, _, protocol) = PROTOCOLS.into_iter().find(|it| it.0 == name)?;
-        Some((
-            set::<(IpAddr, u16, IpAddr)>(table, it.name())?,
-            protocol,
-            prefix.parse().ok()?,
-        ))
+        let set = set::<(IpAddr, u16, IpAddr)>(table, it.name())?;
+        Some((set, protocol, prefix.parse().ok()?))
     });
     for (set, protocol, prefix) in sets {
         for (ip, port, source) in set.iter().map(|element| element.key()) {
+            let of_frontend = ranges.entry(Destination { ip, protocol, port });
             // The rule masks the source, so an element with host bits matches nothing.
-            let range = IpNet::new(source, prefix)
-                .ok()
-                .filter(|it| *it == it.trunc());
-            ranges
-                .entry(Destination { ip, protocol, port })
-                .or_default()
-                .extend(range);
+            let range = IpNet::new(source, prefix).into_iter();
+            (of_frontend.or_default()).extend(range.filter(|it| *it == it.trunc()));
         }
     }
     ranges

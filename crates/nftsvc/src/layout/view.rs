@@ -34,9 +34,7 @@ impl View {
     }
 
     pub fn pools(route: &Route) -> impl Iterator<Item = (Self, &Pool)> {
-        [Self::of(route), Self::Outside]
-            .into_iter()
-            .zip(route.pools())
+        std::iter::zip([Self::of(route), Self::Outside], route.pools())
     }
 
     /// The name of this view's copy of a map or a chain.

@@ -4,14 +4,13 @@ use std::sync::{Mutex, PoisonError};
 
 use nftwire::{IpVersion, Table, Transaction};
 
-use super::departed::{self, Departed};
+use super::departed::{Departed, replace};
 use super::elements::{Placed, put_last_affinity_id, put_shared};
 use super::names::NAMES;
 use super::placement::Placement;
 use super::read::Found;
 use super::shape::{Shape, Usage};
 use super::skeleton::{empty_sets, skeleton};
-use super::view::View;
 use crate::model::{Config, Masquerade};
 use crate::plan::{Change, Route, Routes};
 
@@ -19,8 +18,9 @@ use crate::plan::{Change, Route, Routes};
 const MOST_TO_REUSE: usize = 128;
 
 /// All that we know of a table besides its routes. Staging leaves it as it is, and returns another.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Written {
+    pub version: IpVersion,
     placement: Placement,
     usage: Usage,
     departed: Departed,
@@ -33,14 +33,19 @@ pub(crate) struct Written {
 
 impl Written {
     /// What is known of a table that we have read and not written.
-    pub fn found(found: &Found) -> Self {
-        let ours = |(table, placement): &(Table, Placement)| Self {
-            placement: placement.clone(),
-            departed: Departed::of(table),
-            shape: Shape::of(table),
-            ..Self::default()
-        };
-        found.ours().map(ours).unwrap_or_default()
+    pub fn found(version: IpVersion, found: &Found) -> Self {
+        Self {
+            version,
+            placement: match found {
+                Found::Ours(_, placement) => placement.clone(),
+                _ => Placement::default(),
+            },
+            usage: Usage::default(),
+            departed: found.ours().map(Departed::of).unwrap_or_default(),
+            shape: found.ours().map(Shape::of).unwrap_or_default(),
+            skeleton: None,
+            fragments: Mutex::default(),
+        }
     }
 
     /// 0 until the table exists, and fixed from then on.
@@ -53,17 +58,12 @@ impl Written {
     }
 
     /// The whole table, for one change of every Service from what was `found`.
-    pub fn whole(
-        &self,
-        config: &Config,
-        version: IpVersion,
-        found: &Found,
-        all: &[Change],
-    ) -> (Self, Table) {
+    pub fn whole(&self, config: &Config, found: &Found, all: &[Change]) -> (Self, Table) {
+        let version = self.version;
         let routes = || (all.iter()).flat_map(|it| Route::of_version(it.after(), version));
-        let (mut next, nothing) = (Self::found(found), Usage::default());
+        let (mut next, nothing) = (Self::found(version, found), Usage::default());
         next.placement = next.placement.next(&self.placement, all, version);
-        next.usage = nothing.next(routes(), std::iter::empty());
+        next.usage = nothing.next(routes().map(|route| (route, 1)));
         next.shape = next.usage.totals.shape(&next.shape);
         if next.shape.affinity_capacity == 0 {
             next.shape.affinity_capacity = config.affinity_capacity;
@@ -75,8 +75,8 @@ impl Written {
         let totals = &next.usage.totals;
         table[&NAMES.frontends].reserve(totals.frontends);
         table[&NAMES.cluster_ips].reserve(totals.cluster_ips);
-        for (view, count) in View::ALL.into_iter().zip(totals.backends) {
-            table[&NAMES.pool(view).backends].reserve(count);
+        for (map, count) in NAMES.backends.iter().zip(totals.backends) {
+            table[map].reserve(count);
         }
         (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
         // Chains are listed in the order in which they were made, and elements in none.
@@ -96,43 +96,34 @@ impl Written {
     /// and the skeleton only if that changes too. `routes` are those of all Services, before.
     pub fn stage(
         &self,
-        (config, reconfigured): (&Config, bool),
-        version: IpVersion,
+        config: &Config,
+        reconfigured: bool,
         routes: &Routes,
         changes: &[Change],
         transaction: &mut Transaction,
     ) -> Self {
+        let version = self.version;
         let old = || (changes.iter()).flat_map(|it| Route::of_version(it.before(), version));
         let new = || (changes.iter()).flat_map(|it| Route::of_version(it.after(), version));
-        let placement = self.placement.next(&self.placement, changes, version);
-        let usage = self.usage.next(new(), old());
+        let usage = (self.usage).next(new().map(|it| (it, 1)).chain(old().map(|it| (it, -1))));
         let shape = usage.totals.shape(&self.shape);
-        let skeleton =
-            (reconfigured || shape != self.shape).then(|| skeleton(config, version, &shape));
+        let is_reshaped = reconfigured || shape != self.shape;
         let next = Self {
-            placement,
+            version,
+            placement: self.placement.next(&self.placement, changes, version),
             usage,
             departed: self.departed,
+            skeleton: is_reshaped.then(|| skeleton(config, version, &shape)),
             shape,
-            skeleton,
-            ..Self::default()
+            fragments: Mutex::default(),
         };
-        if next.skeleton.is_none() && old().chain(new()).next().is_none() {
+        if !is_reshaped && old().chain(new()).next().is_none() {
             return next;
         }
-        let Self {
-            placement,
-            usage,
-            shape,
-            skeleton,
-            ..
-        } = &next;
+        let (placement, shape) = (&next.placement, &next.shape);
 
-        let mut scratch = self
-            .fragments
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        let [mut before, mut after] = match (&self.skeleton, skeleton, scratch.take()) {
+        let mut scratch = (self.fragments.lock()).unwrap_or_else(PoisonError::into_inner);
+        let [mut before, mut after] = match (&self.skeleton, &next.skeleton, scratch.take()) {
             (Some(before), Some(after), _) => [before.clone(), after.clone()],
             (_, _, Some(fragments)) => fragments,
             _ => {
@@ -150,16 +141,13 @@ impl Written {
                 placed.put_resized(&mut after, self.shape.sizes, shape.sizes);
             }
         }
-        for (shared, arrives) in self.usage.toggled(usage) {
+        for (shared, arrives) in self.usage.toggled(&next.usage) {
             put_shared(if arrives { &mut after } else { &mut before }, shared);
         }
         for change in changes {
-            let sides = [
-                (change.before(), &self.placement),
-                (change.after(), placement),
-            ];
-            put_fragment(&mut before, version, sides[0], sides[1]);
-            put_fragment(&mut after, version, sides[1], sides[0]);
+            let was = (change.before(), &self.placement);
+            put_fragment(&mut before, version, was, (change.after(), placement));
+            put_fragment(&mut after, version, (change.after(), placement), was);
         }
         if placement.last_id != self.placement.last_id {
             put_last_affinity_id(&mut before, &self.placement);
@@ -187,34 +175,28 @@ impl Written {
     ) {
         let has_strays = staged.iter().any(|it| it.departed == Departed::Stray);
         if config.masquerade == Masquerade::Sets && (has_strays || !transaction.is_empty()) {
-            for (table, &version) in staged.iter_mut().zip(&config.versions) {
-                table.departed =
-                    departed::replace(table.departed, transaction, config, version, changes);
+            for it in staged {
+                it.departed = replace(it.departed, transaction, config, it.version, changes);
             }
         }
     }
 
     /// Takes in what [`Self::stage`] returned for these changes, now that the kernel has them.
-    pub fn apply(&mut self, version: IpVersion, changes: &[Change], next: Self) {
-        let old = (changes.iter()).flat_map(|it| Route::of_version(it.before(), version));
+    pub fn apply(&mut self, changes: &[Change], next: Self) {
+        let old = (changes.iter()).flat_map(|it| Route::of_version(it.before(), next.version));
         self.placement.apply(old, next.placement);
         self.usage.apply(next.usage);
         (self.departed, self.shape) = (next.departed, next.shape);
-        if next.skeleton.is_some() {
-            self.skeleton = next.skeleton;
-        }
+        self.skeleton = next.skeleton.or(self.skeleton.take());
     }
 }
 
+type Side<'a> = (&'a [Route], &'a Placement);
+
 /// Writes one side of a Service's change, without what the other side has too.
-fn put_fragment(
-    table: &mut Table,
-    version: IpVersion,
-    (routes, placement): (&[Route], &Placement),
-    (others, theirs): (&[Route], &Placement),
-) {
-    for route in Route::of_version(routes, version) {
-        let counterpart = Route::find(others, route.destination).map(|it| Placed(it, theirs));
-        Placed(route, placement).put(table, counterpart);
+fn put_fragment(table: &mut Table, version: IpVersion, this: Side<'_>, other: Side<'_>) {
+    for route in Route::of_version(this.0, version) {
+        let counterpart = Route::find(other.0, route.destination).map(|it| Placed(it, other.1));
+        Placed(route, this.1).put(table, counterpart);
     }
 }

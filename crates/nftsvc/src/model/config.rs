@@ -61,6 +61,15 @@ pub enum Pods {
     InterfacePrefix(String),
 }
 
+impl Pods {
+    pub(crate) fn networks(&self) -> &[IpNet] {
+        match self {
+            Self::Networks(networks) => networks,
+            _ => &[],
+        }
+    }
+}
+
 /// How the decision to masquerade gets from before routing to after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -271,7 +280,7 @@ impl Config {
             IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8),
             IpNet::from(IpAddr::from(Ipv6Addr::LOCALHOST)),
         ];
-        networks::subtract(&wanted, loopback.iter().chain(&self.left_alone))
+        networks::subtract(&wanted, &[&loopback[..], &self.excluded].concat())
     }
 
     /// Checks the settings, as [`compile`](crate::compile) and
@@ -303,14 +312,10 @@ impl Config {
         if self.affinity_capacity == 0 {
             return refuse("affinity capacity", "it must be at least 1".into());
         }
+        let (unassigned, drop) = (UNASSIGNED_PRIORITY, "the Service networks' drop");
         for (setting, priority, floor, after) in [
             ("DNAT priority", self.dnat_priority, -200, "conntrack"),
-            (
-                "SNAT priority",
-                self.snat_priority,
-                UNASSIGNED_PRIORITY,
-                "the Service networks' drop",
-            ),
+            ("SNAT priority", self.snat_priority, unassigned, drop),
             ("filter priority", self.filter_priority, -100, "DNAT"),
         ] {
             if priority <= floor {

@@ -146,20 +146,16 @@ pub fn count_local_endpoints(
     endpoints: impl IntoIterator<Item = impl Borrow<Endpoint>>,
     version: IpVersion,
 ) -> usize {
-    let counted = endpoints.into_iter().filter_map(|endpoint| {
-        let endpoint = endpoint.borrow();
-        let serves = endpoint.is_local() && endpoint.readiness == Readiness::Ready;
-        Some(endpoint.target.ip).filter(|&ip| serves && IpVersion::of(ip) == version)
-    });
-    counted.collect::<foldhash::HashSet<_>>().len()
+    let serves = |it: &Endpoint| it.is_local() && it.readiness == Readiness::Ready;
+    let serving = endpoints.into_iter().filter(|it| serves(it.borrow()));
+    let addresses = serving.map(|it| it.borrow().target.ip);
+    foldhash::HashSet::from_iter(addresses.filter(|&ip| IpVersion::of(ip) == version)).len()
 }
 
 impl From<SocketAddr> for AddrPort {
     fn from(address: SocketAddr) -> Self {
-        Self {
-            ip: address.ip(),
-            port: address.port(),
-        }
+        let (ip, port) = (address.ip(), address.port());
+        Self { ip, port }
     }
 }
 

@@ -117,10 +117,7 @@ impl Frontend {
 
     /// Why the frontend cannot be served, if it cannot.
     pub(crate) fn fault(&self) -> Option<&'static str> {
-        let takes_ranges = matches!(
-            self.kind,
-            FrontendKind::LoadBalancer | FrontendKind::ExternalIp
-        );
+        use FrontendKind::{ExternalIp, LoadBalancer};
         match self.address {
             None if self.node_port == 0 => Some("port 0 cannot be connected to"),
             Some(ip) if ip.is_unspecified() => Some("the unspecified address cannot be served"),
@@ -130,7 +127,7 @@ impl Frontend {
                 Some("the broadcast address cannot be served")
             }
             Some(ip) if ip.to_canonical() != ip => Some("no packet carries an IPv4-mapped address"),
-            _ if self.sources.networks().is_some() && !takes_ranges => {
+            _ if self.sources.0.is_some() && !matches!(self.kind, LoadBalancer | ExternalIp) => {
                 Some("only load-balancer and external addresses can have source ranges")
             }
             _ => None,
@@ -213,6 +210,10 @@ pub struct Destination {
 }
 
 impl Destination {
+    pub(crate) fn new(ip: IpAddr, protocol: Protocol, port: u16) -> Self {
+        Self { ip, protocol, port }
+    }
+
     /// The address, or `None` for a node port.
     pub fn address(&self) -> Option<IpAddr> {
         (!self.is_node_port()).then_some(self.ip)
@@ -231,6 +232,10 @@ impl Destination {
     /// The port.
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    pub(crate) fn as_node_port(self) -> Self {
+        Self::new(self.version().unspecified(), self.protocol, self.port)
     }
 
     pub(crate) fn is_node_port(&self) -> bool {

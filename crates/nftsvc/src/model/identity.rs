@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use siphasher::sip128::SipHasher;
 
 use super::service::{Port, Service};
@@ -48,33 +49,17 @@ pub(crate) fn escape(id: &str) -> Cow<'_, str> {
     if !id.contains(is_special) {
         return id.into();
     }
-    let mut text = String::new();
-    for c in id.chars() {
-        if is_special(c) {
-            let bytes = c.encode_utf8(&mut [0; 4]).as_bytes().to_vec();
-            text.extend(bytes.iter().map(|byte| format!("%{byte:02X}")));
-        } else {
-            text.push(c);
-        }
-    }
-    text.into()
+    let encode = |c: char| match is_special(c) {
+        true => utf8_percent_encode(&c.to_string(), NON_ALPHANUMERIC).to_string(),
+        false => c.to_string(),
+    };
+    id.chars().map(encode).collect()
 }
 
 /// Undoes [`escape`]. `None` for text that it cannot have written.
 pub(crate) fn unescape(comment: &str) -> Option<Arc<str>> {
-    let id: Arc<str> = match comment.split_once('%') {
-        None => comment.into(),
-        Some((plain, rest)) => {
-            let mut bytes = plain.as_bytes().to_vec();
-            for part in rest.split('%') {
-                let (digits, plain) = part.split_at_checked(2)?;
-                bytes.push(u8::from_str_radix(digits, 16).ok()?);
-                bytes.extend(plain.bytes());
-            }
-            String::from_utf8(bytes).ok()?.into()
-        }
-    };
-    ((1..=COMMENT_BYTES).contains(&comment.len()) && escape(&id) == comment).then_some(id)
+    let id = percent_decode_str(comment).decode_utf8().ok()?;
+    ((1..=COMMENT_BYTES).contains(&comment.len()) && escape(&id) == comment).then(|| id.into())
 }
 
 /// Identifies a Service's port for as long as its clients should keep their affinity: by its name,
@@ -103,14 +88,10 @@ mod tests {
     #[test]
     fn any_id_survives_a_comment() {
         let mut random = fastrand::Rng::with_seed(1);
-        let alphabet = [
-            'a', '/', '"', '%', '\n', '\0', '\\', 'é', '\u{85}', '🦀', '~', ' ',
-        ];
+        let alphabet = Vec::from_iter("a/\"%\n\0\\é\u{85}🦀~ ".chars());
         for _ in 0..2000 {
             let length = random.usize(1..150);
-            let id: String = (0..length)
-                .map(|_| alphabet[random.usize(..alphabet.len())])
-                .collect();
+            let id = String::from_iter((0..length).filter_map(|_| random.choice(&alphabet)));
             let short = short_id(&id.into());
             let comment = escape(&short);
             assert!(comment.len() <= COMMENT_BYTES && !comment.contains(['"', '\n', '\0']));

@@ -59,10 +59,7 @@ impl Problem {
     /// Whether the input was invalid in itself. The other problems are warnings.
     pub fn is_error(&self) -> bool {
         use ProblemKind::{InvalidEndpoint, InvalidFrontend, InvalidService};
-        matches!(
-            self.kind,
-            InvalidService | InvalidFrontend | InvalidEndpoint
-        )
+        [InvalidService, InvalidFrontend, InvalidEndpoint].contains(&self.kind)
     }
 
     /// The id of the Service, unless the problem is with the table or the configuration.

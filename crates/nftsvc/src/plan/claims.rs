@@ -10,21 +10,14 @@ use crate::model::{Destination, FrontendKind};
 
 /// The lowest claim wins, so the winner depends on no history.
 type Claim = (Rank, Arc<str>);
+/// The kind, and whether the claim is outdated.
+type Rank = (FrontendKind, bool);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank {
-    pub kind: FrontendKind,
-    /// An invalid Service still has it, though it may have been handed out again.
-    outdated: bool,
-}
-
-impl Rank {
-    /// Cluster IPs and node ports are handed out one to a Service. If a valid Service asks for one
-    /// that an invalid Service still has, it has been handed out again.
-    pub fn new(kind: FrontendKind, invalid: bool) -> Self {
-        let outdated = invalid && matches!(kind, FrontendKind::ClusterIp | FrontendKind::NodePort);
-        Self { kind, outdated }
-    }
+/// Cluster IPs and node ports are handed out one to a Service. If a valid Service asks for one that
+/// an invalid Service still has, it has been handed out again.
+pub(super) fn rank(kind: FrontendKind, is_invalid: bool) -> Rank {
+    let is_handed_out = matches!(kind, FrontendKind::ClusterIp | FrontendKind::NodePort);
+    (kind, is_invalid && is_handed_out)
 }
 
 /// The claims of one Service.
@@ -42,8 +35,8 @@ pub(super) struct Claims {
 
 impl Claims {
     pub fn reserve(&mut self, destinations: usize) {
-        self.by_destination
-            .reserve(destinations.saturating_sub(self.by_destination.len()));
+        let more = destinations.saturating_sub(self.by_destination.len());
+        self.by_destination.reserve(more);
     }
 
     /// Makes `new` the claims of a Service that has `held` so far.
@@ -99,12 +92,7 @@ impl Claims {
         let mut destinations = std::mem::take(&mut self.handed_over);
         destinations.sort_unstable();
         destinations.dedup();
-        let lists = destinations
-            .iter()
-            .filter_map(|d| self.by_destination.get(d));
-        lists
-            .flatten()
-            .map(|(_, service)| service.clone())
-            .collect()
+        let lists = (destinations.iter()).filter_map(|it| self.by_destination.get(it));
+        lists.flatten().map(|claim| claim.1.clone()).collect()
     }
 }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::claims::Held;
 use crate::model::identity::short_id;
-use crate::model::{Endpoint, Protocol, Service};
+use crate::model::{Port, Protocol, Service};
 
 #[derive(Debug, Default)]
 pub(crate) struct Desired {
@@ -25,6 +25,8 @@ pub(super) struct Entry {
     pub intent: Intent,
     pub claims: Held,
     pub is_pending: bool,
+    /// Whether the embedder first named it since the last commit.
+    pub was_unnamed: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -47,22 +49,17 @@ impl Desired {
         self.set(index, Intent::Remove);
     }
 
-    /// `None` unless the Service was given to us and has that port.
-    pub fn set_endpoints(
-        &mut self,
-        id: &str,
-        port: (Protocol, u16),
-        new: Vec<Endpoint>,
-    ) -> Option<()> {
+    /// A port to change. `None` unless the Service was given to us and has it.
+    pub fn port(&mut self, id: &str, protocol: Protocol, number: u16) -> Option<&mut Port> {
         let (index, _, entry) = self.entries.get_full_mut(&short_id(&id.into()))?;
         let Intent::Serve(service) = &mut entry.intent else {
             return None;
         };
-        let mut ports = service.ports.iter_mut();
-        ports.find(|it| (it.protocol, it.number) == port)?.endpoints = new;
+        let is_it = |it: &&mut Port| (it.protocol, it.number) == (protocol, number);
+        let port = service.ports.iter_mut().find(is_it)?;
         self.is_edited = true;
-        self.touch(index);
-        Some(())
+        (self.pending).extend((!std::mem::replace(&mut entry.is_pending, true)).then_some(index));
+        Some(port)
     }
 
     pub fn replace_all(&mut self, services: impl Iterator<Item = Service>) {
@@ -75,9 +72,8 @@ impl Desired {
             let service = match &self.entries[index].intent {
                 // Neither may win, or the result would depend on the order.
                 Intent::Serve(earlier) if listed[index] && *earlier != service => {
-                    let both = Service::new(&service.id)
-                        .ports(earlier.ports.clone())
-                        .ports(service.ports);
+                    let both = Service::new(&service.id).ports(earlier.ports.clone());
+                    let both = both.ports(service.ports);
                     both.invalid("id", "two different Services have it")
                 }
                 _ => service,
@@ -91,8 +87,10 @@ impl Desired {
         self.owns_table = true;
     }
 
-    pub fn touch_all(&mut self) {
+    /// Makes every Service pending, and also those that were only `found` in the kernel.
+    pub fn touch_all<'a>(&mut self, found: impl Iterator<Item = &'a Arc<str>>) {
         (0..self.entries.len()).for_each(|index| self.touch(index));
+        found.for_each(|id| self.touch_id(id));
     }
 
     /// Makes a Service pending, also one that has no entry yet.
@@ -109,8 +107,9 @@ impl Desired {
     }
 
     fn set(&mut self, index: usize, intent: Intent) {
-        if self.entries[index].intent != intent {
-            self.entries[index].intent = intent;
+        let entry = &mut self.entries[index];
+        if entry.intent != intent {
+            entry.was_unnamed |= std::mem::replace(&mut entry.intent, intent) == Intent::Unnamed;
             self.is_edited = true;
             self.touch(index);
         }

@@ -35,19 +35,15 @@ impl Masquerading {
 
     /// Kinds of client, each with whether it is masqueraded. The first that fits a packet counts.
     pub fn cases(self, config: &Config, version: IpVersion) -> &'static [(Client, bool)] {
-        let knows_pods = match &config.pods {
-            Pods::Unknown => false,
-            Pods::Networks(pods) => pods.iter().any(|it| IpVersion::of(it.addr()) == version),
-            Pods::Interface(_) | Pods::InterfacePrefix(_) => true,
-        };
+        let knows_pods = matches!(config.pods, Pods::Interface(_) | Pods::InterfacePrefix(_))
+            || !networks::of_version(config.pods.networks(), version).is_empty();
         use Client::{Node, Other, Pod};
         match self {
             Self::OnlyNode => &[(Pod, false), (Node, true), (Other, false)],
-            Self::AllButPods if !config.masquerade_all => match knows_pods {
-                true => &[(Pod, false), (Other, true)],
-                false => &[(Other, false)],
-            },
-            Self::AllButPods | Self::All => &[(Other, true)],
+            Self::All => &[(Other, true)],
+            Self::AllButPods if config.masquerade_all => &[(Other, true)],
+            Self::AllButPods if knows_pods => &[(Pod, false), (Other, true)],
+            Self::AllButPods => &[(Other, false)],
         }
     }
 }
@@ -56,12 +52,9 @@ impl Config {
     /// The clients that their address alone shows to need no masquerade at a cluster IP. Pods that
     /// are known by their [interface](Pods::Interface) are not among them.
     pub fn unmasqueraded_networks(&self) -> Vec<IpNet> {
-        let of_version = |version| match (Masquerading::AllButPods.cases(self, version), &self.pods)
-        {
-            ([(Client::Other, false)], _) => vec![IpNet::new_assert(version.unspecified(), 0)],
-            ([(Client::Pod, false), ..], Pods::Networks(pods)) => {
-                networks::of_version(pods, version)
-            }
+        let of_version = |version| match Masquerading::AllButPods.cases(self, version) {
+            [(Client::Other, false)] => vec![IpNet::new_assert(version.unspecified(), 0)],
+            [(Client::Pod, false), ..] => networks::of_version(self.pods.networks(), version),
             _ => Vec::new(),
         };
         [IpVersion::V4, IpVersion::V6].map(of_version).concat()

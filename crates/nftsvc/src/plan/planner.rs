@@ -1,23 +1,24 @@
 //! Gives the pending Services their routes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use nftwire::IpVersion;
 use smallvec::SmallVec;
 
-use super::claims::{Claims, Held, Rank};
+use super::claims::{Claims, Held, rank};
 use super::desired::{Desired, Intent};
 use super::requests::{self, Requests};
 use super::route::{Change, Route, Routes};
 use super::{pools, selection, sources};
-use crate::model::{
-    AddrPort, Balancing, Config, Destination, FrontendKind, Problem, ProblemKind, Protocol,
-    Service, count_local_endpoints,
-};
+use crate::model::{AddrPort, Balancing, Config, Destination, FrontendKind, Protocol, Service};
+use crate::model::{Problem, ProblemKind, count_local_endpoints};
 
 #[derive(Debug, Default)]
 pub(crate) struct Planner {
     pub desired: Desired,
+    /// Those that stand since a Service was last committed, by short id.
+    pub problems: BTreeMap<Arc<str>, Vec<Problem>>,
     /// An index that each plan first brings up to date, so a plan that is dropped needs no undoing.
     claims: Claims,
 }
@@ -25,8 +26,7 @@ pub(crate) struct Planner {
 /// What a plan is made from, besides the Services.
 pub(crate) struct Inputs<'a> {
     pub config: &'a Config,
-    /// Why consistent hashing is not to be had, if it is not.
-    pub no_hashing: Option<&'a str>,
+    pub can_hash: bool,
     /// The routes that the kernel has.
     pub current: &'a Routes,
     /// Those that it has lost with a whole table. Services that cannot be compiled get them back.
@@ -39,7 +39,7 @@ pub(crate) struct Notes {
     /// Sorted by Service.
     pub problems: Vec<Problem>,
     /// Those of them that last until their Service is planned again, by short id.
-    pub standing: Vec<(Arc<str>, Vec<Problem>)>,
+    standing: Vec<(Arc<str>, Vec<Problem>)>,
     /// The planned UDP destinations, with the sorted endpoints that may keep flows, if known.
     pub serving: Vec<(Destination, Option<Box<[AddrPort]>>)>,
     pub local_endpoints: Vec<(Arc<str>, IpVersion, usize)>,
@@ -53,20 +53,13 @@ enum Draft {
 }
 
 impl Planner {
-    /// Makes every Service pending, and also those that are only in the kernel.
-    pub fn touch_all<'a>(&mut self, found: impl Iterator<Item = &'a Arc<str>>) {
-        self.desired.touch_all();
-        found.for_each(|id| self.desired.touch_id(id));
-    }
-
     /// One change for each pending Service, even if its routes stay. They are pending until
     /// [`Self::finish`].
     pub fn plan(&mut self, inputs: &Inputs<'_>) -> (Vec<Change>, Notes) {
         self.claims.reserve(self.desired.entries.len());
         let mut drafts = Vec::with_capacity(self.desired.pending.len());
         while let Some(&index) = self.desired.pending.get(drafts.len()) {
-            let mut problems = Vec::new();
-            drafts.push((index, self.draft(index, inputs, &mut problems), problems));
+            drafts.push((index, self.draft(index, inputs)));
             // Claiming can hand a destination over, which makes the other claimants pending too.
             if drafts.len() == self.desired.pending.len() {
                 let affected = self.claims.take_affected();
@@ -74,49 +67,40 @@ impl Planner {
             }
         }
         let (mut changes, mut notes) = (Vec::with_capacity(drafts.len()), Notes::default());
-        for (index, draft, problems) in drafts {
-            changes.extend(self.route(index, draft, problems, inputs, &mut notes));
+        for (index, draft) in drafts {
+            changes.extend(draft.and_then(|it| self.route(index, it, inputs, &mut notes)));
         }
         notes.problems.sort_by(|a, b| a.service().cmp(&b.service()));
         (changes, notes)
     }
 
     /// Ends a commit that left these routes, and forgets the Services that are gone.
-    pub fn finish(&mut self, routes: &Routes) {
-        let Desired {
-            entries, pending, ..
-        } = &mut self.desired;
+    pub fn finish(&mut self, routes: &Routes, notes: &mut Notes) {
+        let (entries, pending) = (&mut self.desired.entries, &mut self.desired.pending);
         // From the back, so that a removal moves no entry that is still to be visited.
         pending.sort_unstable();
-        while let Some((index, (id, entry))) = pending
-            .pop()
-            .and_then(|it| Some((it, entries.get_index_mut(it)?)))
+        while let Some(index) = pending.pop()
+            && let Some((id, entry)) = entries.get_index_mut(index)
         {
-            entry.is_pending = false;
+            (entry.is_pending, entry.was_unnamed) = (false, false);
+            self.problems.remove(id);
             if !matches!(entry.intent, Intent::Serve(_)) && !routes.contains_key(id) {
                 self.claims.replace(id, &mut entry.claims, Held::new());
                 entries.swap_remove_index(index);
             }
         }
         pending.shrink_to(64);
+        self.problems.extend(notes.standing.drain(..));
         self.desired.is_edited = false;
     }
 
     /// Checks a Service, and brings its claims up to date.
-    fn draft(
-        &mut self,
-        index: usize,
-        inputs: &Inputs<'_>,
-        problems: &mut Vec<Problem>,
-    ) -> Option<Draft> {
+    fn draft(&mut self, index: usize, inputs: &Inputs<'_>) -> Option<(Draft, Vec<Problem>)> {
+        let (config, mut problems) = (inputs.config, Vec::new());
         let (id, entry) = self.desired.entries.get_index_mut(index)?;
         let kept = || {
             let lists = [inputs.current, inputs.lost].map(|routes| routes.get(id));
-            let mut routes: Vec<_> = lists
-                .into_iter()
-                .flatten()
-                .flat_map(|it| it.to_vec())
-                .collect();
+            let mut routes = lists.map(|it| it.map_or(&[][..], |it| it)).concat();
             routes.sort_unstable_by_key(|route| route.destination);
             routes
         };
@@ -124,30 +108,29 @@ impl Planner {
             Intent::Unnamed if !self.desired.owns_table => Draft::Keep(kept()),
             Intent::Unnamed | Intent::Remove => Draft::Compile(Requests::new()),
             Intent::Serve(service) => match requests::validate(service) {
-                Ok(()) => Draft::Compile(requests::requests(service, inputs.config, problems)),
+                Ok(()) => Draft::Compile(requests::of(service, config, &mut problems)),
                 Err(problem) => {
                     problems.push(problem);
-                    Draft::Keep(tightened(kept(), service, inputs.config))
+                    Draft::Keep(tightened(kept(), service, config))
                 }
             },
         };
         let claims = match &draft {
             Draft::Compile(requests) => (requests.iter())
-                .map(|it| (it.destination, Rank::new(it.terms.kind, false)))
+                .map(|it| (it.destination, rank(it.terms.kind, false)))
                 .collect(),
             Draft::Keep(routes) => (routes.iter())
-                .map(|it| (it.destination, Rank::new(it.kind(), !problems.is_empty())))
+                .map(|it| (it.destination, rank(it.kind(), !problems.is_empty())))
                 .collect(),
         };
         self.claims.replace(id, &mut entry.claims, claims);
-        Some(draft)
+        Some((draft, problems))
     }
 
     fn route(
         &self,
         index: usize,
-        draft: Option<Draft>,
-        mut problems: Vec<Problem>,
+        (draft, mut problems): (Draft, Vec<Problem>),
         inputs: &Inputs<'_>,
         notes: &mut Notes,
     ) -> Option<Change> {
@@ -160,23 +143,22 @@ impl Planner {
         let mut conflicts = Vec::new();
         let mut wins = |destination, kind: FrontendKind| {
             let rival = self.claims.rival(destination, id);
-            conflicts.extend(rival.map(|(theirs, owner)| {
+            conflicts.extend(rival.map(|((theirs, _), owner)| {
                 let field = format!("{kind} {destination}");
-                let cause = format!("Service {owner} has it as its {}", theirs.kind);
+                let cause = format!("Service {owner} has it as its {theirs}");
                 Problem::new(ProblemKind::Conflict, subject, field, cause)
             }));
             rival.is_none()
         };
-        let routes = match (draft?, service) {
+        let routes = match (draft, service) {
             (Draft::Compile(mut requests), Some(service)) => {
                 notes.count_local_endpoints(service, &requests);
                 requests.retain(|request| wins(request.destination, request.terms.kind));
                 problems.append(&mut conflicts);
                 notes.list_serving(service, &requests);
                 let mut balancing = service.balancing;
-                if let Some(cause) = inputs.no_hashing
-                    && std::mem::take(&mut balancing) != Balancing::Random
-                {
+                if !inputs.can_hash && std::mem::take(&mut balancing) != Balancing::Random {
+                    let cause = "the kernel lacks nft_hash, so endpoints are chosen at random";
                     let kind = ProblemKind::IgnoredSetting;
                     problems.push(Problem::new(kind, subject, "balancing", cause));
                 }
@@ -193,9 +175,8 @@ impl Planner {
                 routes.into()
             }
         };
-        notes
-            .problems
-            .extend(problems.iter().cloned().chain(conflicts));
+        notes.problems.extend_from_slice(&problems);
+        notes.problems.append(&mut conflicts);
         if !problems.is_empty() {
             notes.standing.push((id.clone(), problems));
         }
@@ -204,9 +185,9 @@ impl Planner {
             Some(before) if **before == *routes => Some(before.clone()),
             _ => (!routes.is_empty()).then(|| Route::share(routes)),
         };
-        let service = id.clone();
         Some(Change {
-            service,
+            service: id.clone(),
+            was_adopted: entry.was_unnamed,
             before,
             after,
         })
@@ -216,11 +197,9 @@ impl Planner {
 /// An invalid Service keeps its routes, but source ranges that it makes tighter still count.
 fn tightened(mut routes: Vec<Route>, invalid: &Service, config: &Config) -> Vec<Route> {
     let asked = sources::despite_fault(invalid, config);
-    for Route {
-        destination, terms, ..
-    } in &mut routes
-    {
-        terms.sources = sources::tighter(terms.sources.take(), asked(*destination, terms.kind));
+    for route in &mut routes {
+        let asked = asked(route.destination, route.kind());
+        route.terms.sources = sources::tighter(route.terms.sources.take(), asked);
     }
     routes
 }
@@ -237,13 +216,12 @@ impl Notes {
 
     fn count_local_endpoints(&mut self, service: &Service, requests: &Requests) {
         for version in [IpVersion::V4, IpVersion::V6] {
-            let mut checked = requests.iter().filter(|it| it.has_outside_pool());
+            let mut checked = requests.iter().filter(|it| it.terms.has_outside_pool());
             if checked.any(|request| request.destination.version() == version) {
                 let endpoints = service.ports.iter().flat_map(|port| &port.endpoints);
                 let valid = endpoints.filter(|it| selection::endpoint_fault(it).is_none());
                 let count = count_local_endpoints(valid, version);
-                self.local_endpoints
-                    .push((service.id.clone(), version, count));
+                (self.local_endpoints).push((service.id.clone(), version, count));
             }
         }
     }

@@ -53,7 +53,7 @@ pub(super) fn routes(
         while let Some(request) = requests.next_if(|it| group(it) == (position, version)) {
             let (first, outside) = match request.policy {
                 Policy::Cluster => (&*cluster, None),
-                Policy::Local if request.has_outside_pool() => (&*cluster, Some(&*local)),
+                Policy::Local if request.terms.has_outside_pool() => (&*cluster, Some(&*local)),
                 Policy::Local => (&*local, None),
             };
             let reachable = std::iter::once(first).chain(outside).flat_map(|it| &it.0);
@@ -103,10 +103,8 @@ fn buckets(endpoints: &[&Endpoint]) -> Box<[AddrPort]> {
     let seed = |e: &&Endpoint| (hash(e.address().to_string().as_bytes()) as u64, e.target);
     let seeds: Vec<_> = endpoints.iter().map(seed).collect();
     let winner = |bucket| seeds.iter().max_by_key(|(seed, _)| score(*seed, bucket));
-    (0..HASH_BUCKETS)
-        .filter_map(winner)
-        .map(|&(_, endpoint)| endpoint)
-        .collect()
+    let winners = (0..HASH_BUCKETS).filter_map(winner);
+    winners.map(|&(_, endpoint)| endpoint).collect()
 }
 
 /// The output of the SplitMix64 generator with this seed, at this position.

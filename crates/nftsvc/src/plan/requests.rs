@@ -1,5 +1,6 @@
 //! Checks a Service, and lists the destinations that it asks for.
 
+use std::cmp::Reverse;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -9,10 +10,8 @@ use smallvec::SmallVec;
 use super::route::Terms;
 use super::selection::endpoint_fault;
 use super::sources::MOST_FRONTENDS;
-use crate::model::{
-    Balancing, Config, Destination, Frontend, FrontendKind, Policy, Port, Problem, ProblemKind,
-    Service,
-};
+use crate::model::{Balancing, Config, Destination, Frontend, FrontendKind, Policy, Port, Service};
+use crate::model::{Problem, ProblemKind};
 use crate::networks;
 
 const SHORTEST_AFFINITY: Duration = Duration::from_secs(1);
@@ -27,12 +26,6 @@ pub(super) struct Request {
     pub policy: Policy,
     /// An index into the Service's ports.
     pub port: usize,
-}
-
-impl Request {
-    pub fn has_outside_pool(&self) -> bool {
-        self.policy == Policy::Local && self.terms.kind != FrontendKind::ClusterIp
-    }
 }
 
 pub(super) type Requests = SmallVec<[Request; 1]>;
@@ -75,9 +68,7 @@ pub(super) fn validate(service: &Service) -> Result<(), Problem> {
     if let Some(port) = repeated(&service.ports, |port| Some((port.protocol, port.number))) {
         return invalid(&describe(port), "it is listed twice");
     }
-    if let Some(port) = repeated(&service.ports, |port| {
-        Some((port.protocol, port.get_name()?))
-    }) {
+    if let Some(port) = repeated(&service.ports, |it| Some((it.protocol, it.get_name()?))) {
         return invalid(&describe(port), "another port has the same name");
     }
     Ok(())
@@ -88,9 +79,8 @@ fn repeated<'a, K: Ord>(ports: &'a [Port], key: fn(&'a Port) -> Option<K>) -> Op
         return None;
     }
     let mut seen = std::collections::BTreeSet::new();
-    ports
-        .iter()
-        .find(|port| key(port).is_some_and(|key| !seen.insert(key)))
+    let is_repeat = |port: &&'a Port| key(port).is_some_and(|key| !seen.insert(key));
+    ports.iter().find(is_repeat)
 }
 
 fn describe(port: &Port) -> String {
@@ -98,11 +88,7 @@ fn describe(port: &Port) -> String {
 }
 
 /// The usable destinations of a valid Service, each once, in the order of its ports.
-pub(super) fn requests(
-    service: &Service,
-    config: &Config,
-    problems: &mut Vec<Problem>,
-) -> Requests {
+pub(super) fn of(service: &Service, config: &Config, problems: &mut Vec<Problem>) -> Requests {
     let mut report = |kind, field: String, cause: &str| {
         problems.push(Problem::new(kind, Some(&service.id), field, cause));
     };
@@ -132,24 +118,17 @@ pub(super) fn requests(
                 let cause = format!("source range {range} is IPv4-mapped, and admits nobody");
                 report(ProblemKind::IgnoredSetting, field(), &cause);
             }
-            requests.extend(
-                destinations(port, frontend, config).map(|destination| Request {
-                    destination,
-                    terms: Terms::of(port, frontend, destination.version(), config),
-                    policy: frontend.policy,
-                    port: index,
-                }),
-            );
+            let served = |&version| destination(port, frontend, version, config);
+            requests.extend(config.versions.iter().filter_map(served).map(|to| Request {
+                destination: to,
+                terms: Terms::of(port, frontend, to.version(), config),
+                policy: frontend.policy,
+                port: index,
+            }));
         }
     }
-    requests.sort_by_key(|r| {
-        (
-            r.destination,
-            r.port,
-            r.terms.kind,
-            r.policy != Policy::Local,
-        )
-    });
+    // Of those with one destination the first counts.
+    requests.sort_by_key(|it| (it.destination, it.port, it.terms.kind, Reverse(it.policy)));
     requests.dedup_by(|repeat, first| {
         if repeat.destination != first.destination {
             return false;
@@ -165,32 +144,20 @@ pub(super) fn requests(
     requests
 }
 
-fn destinations<'a>(
-    port: &'a Port,
-    frontend: &'a Frontend,
-    config: &'a Config,
-) -> impl Iterator<Item = Destination> + 'a {
-    config.versions.iter().filter_map(move |&version| {
-        let in_version = |ip: IpAddr| IpVersion::of(ip) == version;
-        let (ip, number) = match frontend.address {
-            Some(ip) => {
-                let left_alone = networks::holds(&config.excluded, &ip.into());
-                (in_version(ip) && !left_alone).then_some((ip, port.number))?
-            }
-            None => {
-                let cluster_ips = port
-                    .frontends
-                    .iter()
-                    .filter(|f| f.kind == FrontendKind::ClusterIp);
-                let mut cluster_ips = cluster_ips.filter_map(Frontend::address).peekable();
-                let served = cluster_ips.peek().is_none() || cluster_ips.any(in_version);
-                served.then_some((version.unspecified(), frontend.node_port))?
-            }
-        };
-        Some(Destination {
-            ip,
-            protocol: port.protocol,
-            port: number,
-        })
-    })
+fn destination(
+    port: &Port,
+    frontend: &Frontend,
+    version: IpVersion,
+    config: &Config,
+) -> Option<Destination> {
+    let in_version = |ip: IpAddr| IpVersion::of(ip) == version;
+    let Some(ip) = frontend.address else {
+        let cluster_ips = (port.frontends.iter()).filter(|it| it.kind == FrontendKind::ClusterIp);
+        let mut cluster_ips = cluster_ips.filter_map(Frontend::address).peekable();
+        let is_served = cluster_ips.peek().is_none() || cluster_ips.any(in_version);
+        let to = Destination::new(version.unspecified(), port.protocol, frontend.node_port);
+        return is_served.then_some(to);
+    };
+    let is_served = in_version(ip) && !networks::holds(&config.excluded, &ip.into());
+    is_served.then_some(Destination::new(ip, port.protocol, port.number))
 }

@@ -1,5 +1,6 @@
 //! What a frontend means. A new property of frontends is a field of [`Terms`], and a [`Feature`].
 
+use std::cell::LazyCell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,9 +11,8 @@ use smallvec::SmallVec;
 
 use super::masquerade::Masquerading;
 use super::sources::{self, Ranges};
-use crate::model::{
-    AddrPort, Balancing, Config, Destination, Frontend, FrontendKind, Policy, Port,
-};
+use crate::model::{AddrPort, Balancing, Config, Destination, Frontend, FrontendKind};
+use crate::model::{Policy, Port};
 
 /// The routes of Services that have any, by short id, each list sorted by destination.
 pub(crate) type Routes = foldhash::HashMap<Arc<str>, Arc<[Route]>>;
@@ -47,20 +47,15 @@ impl Terms {
         }
     }
 
-    pub(super) fn of(
-        port: &Port,
-        frontend: &Frontend,
-        version: IpVersion,
-        config: &Config,
-    ) -> Self {
-        let is_external = frontend.kind != FrontendKind::ClusterIp;
-        Self {
-            sources: sources::allowed(port, frontend, version, config),
-            ..Self::plain(
-                frontend.kind,
-                is_external && frontend.policy == Policy::Local,
-            )
-        }
+    pub(super) fn of(port: &Port, at: &Frontend, version: IpVersion, config: &Config) -> Self {
+        let has_outside_pool = at.kind != FrontendKind::ClusterIp && at.policy == Policy::Local;
+        let mut terms = Self::plain(at.kind, has_outside_pool);
+        terms.sources = sources::allowed(port, at, version, config);
+        terms
+    }
+
+    pub fn has_outside_pool(&self) -> bool {
+        self.masquerading == Masquerading::OnlyNode
     }
 
     /// Takes in a frontend that repeats this one's destination.
@@ -221,17 +216,10 @@ impl Route {
             masquerading,
             sources,
         } = &self.terms;
-        let chooses = |test: fn(&Choice) -> bool| self.pools().any(|pool| test(&pool.choice));
         let all = [
             (Feature::SourceRanges, sources.is_some()),
-            (
-                Feature::Affinity,
-                chooses(|it| matches!(it, Choice::Affinity(_))),
-            ),
-            (
-                Feature::Hashing,
-                chooses(|it| matches!(it, Choice::Hashing(_))),
-            ),
+            (Feature::Affinity, self.affinity().is_some()),
+            (Feature::Hashing, self.balancing() != Balancing::Random),
             (Feature::Masquerade, *masquerading == Masquerading::All),
             (Feature::LocalPolicy, self.outside.is_some()),
             (Feature::Hairpin, !self.hairpins.is_empty()),
@@ -259,12 +247,9 @@ impl Route {
         }
     }
 
-    /// Those of `routes` that have this IP version.
-    pub(crate) fn of_version(
-        routes: &[Self],
-        version: IpVersion,
-    ) -> impl Iterator<Item = &Self> + Clone {
-        (routes.iter()).filter(move |route| route.destination.version() == version)
+    /// Those of `all` that have this IP version.
+    pub(crate) fn of_version(all: &[Self], version: IpVersion) -> impl Iterator<Item = &Self> {
+        (all.iter()).filter(move |route| route.destination.version() == version)
     }
 }
 
@@ -272,6 +257,7 @@ impl Route {
 #[derive(Clone, Debug)]
 pub struct Change {
     pub(crate) service: Arc<str>,
+    pub(crate) was_adopted: bool,
     pub(crate) before: Option<Arc<[Route]>>,
     pub(crate) after: Option<Arc<[Route]>>,
 }
@@ -292,25 +278,21 @@ impl Change {
         self.after.as_deref().unwrap_or_default()
     }
 
-    /// Whether all that differs is that routes no longer list hairpins for which `remains` holds.
-    pub(crate) fn only_drops_hairpins(&self, remains: impl Fn(IpAddr) -> bool) -> bool {
-        let same = |(old, new): (&Route, &Route)| {
-            let has = |route: &Route, ip| route.hairpins.binary_search(ip).is_ok();
-            let Route {
-                service: _,
-                destination,
-                terms,
-                pool,
-                outside,
-                refuses,
-                hairpins,
-            } = old;
-            (destination, terms, refuses) == (&new.destination, &new.terms, &new.refuses)
-                && (pool, outside) == (&new.pool, &new.outside)
-                && hairpins.iter().all(|ip| has(new, ip) || remains(*ip))
-                && new.hairpins.iter().all(|ip| has(old, ip))
+    /// Those that differ. A table does not record which route needs a hairpin, so routes that were
+    /// read from it list those of other routes too. Dropping such a one is no change.
+    pub(crate) fn worth_telling(all: &[Self], were_read: bool) -> Vec<Self> {
+        let hairpins = all.iter().flat_map(Self::after).flat_map(|it| &it.hairpins);
+        let needed = LazyCell::new(|| foldhash::HashSet::from_iter(hairpins));
+        let is_same = |(old, new): (&Route, &Route)| {
+            let counts = |ip: &_| new.hairpins.binary_search(ip).is_ok() || !needed.contains(ip);
+            let mut old = old.clone();
+            old.hairpins = old.hairpins.into_iter().filter(counts).collect();
+            old == *new
         };
-        self.before().len() == self.after().len()
-            && self.before().iter().zip(self.after()).all(same)
+        let differs = |it: &&Self| {
+            let is_guess = (were_read || it.was_adopted) && it.before().len() == it.after().len();
+            it.before != it.after && !(is_guess && it.before().iter().zip(it.after()).all(is_same))
+        };
+        all.iter().filter(differs).cloned().collect()
     }
 }

@@ -9,15 +9,11 @@ pub(super) type Endpoints<'a> = SmallVec<[&'a Endpoint; 8]>;
 
 /// Why an endpoint cannot be sent to, if it cannot.
 pub(super) fn endpoint_fault(endpoint: &Endpoint) -> Option<&'static str> {
-    let ip = endpoint.target.ip;
-    if endpoint.target.port == 0 {
-        Some("port 0 cannot be connected to")
-    } else if ip.is_unspecified() || ip.is_multicast() {
-        Some("it is not the address of one host")
-    } else if ip.to_canonical() != ip {
-        Some("no packet carries an IPv4-mapped address")
-    } else {
-        None
+    match endpoint.target.ip {
+        _ if endpoint.target.port == 0 => Some("port 0 cannot be connected to"),
+        ip if ip.is_unspecified() || ip.is_multicast() => Some("it is not the address of one host"),
+        ip if ip.to_canonical() != ip => Some("no packet carries an IPv4-mapped address"),
+        _ => None,
     }
 }
 
@@ -54,11 +50,9 @@ pub(super) fn select<'a>(endpoints: &[&'a Endpoint], policy: Policy, node: &Node
         .unwrap_or(ready)
 }
 
-fn hinted<'a>(
-    ready: &[&'a Endpoint],
-    hints: fn(&Endpoint) -> &[Box<str>],
-    here: Option<&str>,
-) -> Option<Endpoints<'a>> {
+type Hints = fn(&Endpoint) -> &[Box<str>];
+
+fn hinted<'a>(ready: &[&'a Endpoint], hints: Hints, here: Option<&str>) -> Option<Endpoints<'a>> {
     let here = here?;
     if ready.iter().any(|endpoint| hints(endpoint).is_empty()) {
         return None;

@@ -1,6 +1,7 @@
 //! Who may connect to a frontend.
 
 use std::cell::LazyCell;
+use std::iter::repeat;
 
 use foldhash::HashMap;
 use ipnet::IpNet;
@@ -14,13 +15,8 @@ pub(super) const MOST_FRONTENDS: usize = 1 << 10;
 /// Sorted networks without overlaps, or `None` for everybody.
 pub(crate) type Ranges = Option<Box<[IpNet]>>;
 
-pub(super) fn allowed(
-    port: &Port,
-    frontend: &Frontend,
-    version: IpVersion,
-    config: &Config,
-) -> Ranges {
-    let mut allowed = networks::of_version(frontend.sources.networks()?, version);
+pub(super) fn allowed(port: &Port, at: &Frontend, version: IpVersion, config: &Config) -> Ranges {
+    let mut allowed = networks::of_version(at.sources.networks()?, version);
     if allowed.iter().any(|network| network.prefix_len() == 0) {
         return None;
     }
@@ -50,16 +46,14 @@ pub(super) fn despite_fault(
     config: &Config,
 ) -> impl Fn(Destination, FrontendKind) -> Ranges {
     let mut listed = HashMap::<_, Vec<_>>::default();
-    for port in &service.ports {
-        for frontend in &port.frontends {
-            let key = (frontend.address, port.protocol, port.number);
-            listed.entry(key).or_default().push((port, frontend));
-        }
+    let all = || (service.ports.iter()).flat_map(|port| repeat(port).zip(&port.frontends));
+    for (port, frontend) in all() {
+        let key = (frontend.address, port.protocol, port.number);
+        listed.entry(key).or_default().push((port, frontend));
     }
     let of_balancers = move |version| {
-        let all =
-            (service.ports.iter()).flat_map(|port| port.frontends.iter().map(move |it| (port, it)));
-        all.filter(|(_, it)| it.kind == FrontendKind::LoadBalancer)
+        all()
+            .filter(|(_, it)| it.kind == FrontendKind::LoadBalancer)
             .filter(|(_, it)| it.address.map(IpVersion::of) == Some(version))
             .map(|(port, frontend)| allowed(port, frontend, version, config))
             .fold(None, tighter)
