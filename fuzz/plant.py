@@ -22,18 +22,19 @@ FAULTS = {
     "Affinity draws unevenly": ("layout/affinity.rs", "numgen::random(«left»)", "count"),
     "The mark bit stays set": ("layout/masquerade.rs", "xor(«1 << bit»)", "0"),
     "A hairpin is not masqueraded": ("layout/masquerade.rs", "translated = Rule::new().when(ct::STATUS.any_of(«CtStatus::DNAT»))", "CtStatus::SNAT"),
-    "Source ranges are one bit too wide": ("layout/shape.rs", "prefix: «network.prefix_len()»", "network.prefix_len() - 1"),
+    "Source ranges are one bit too wide": ("layout/terms.rs", "original_saddr().and(«it.netmask()»)", "it.supernet().unwrap_or(it).netmask()"),
     "An external IP takes a cluster IP": ("plan/claims.rs", "«*other < claim»", "other.1 < claim.1"),
     "A conflict's loser never takes over": (
         "plan/claims.rs",
         "-= 1;\n            self.handed_over.extend((«place == 0»)",
         "false",
     ),
-    "A shared element goes too early": ("layout/shape.rs", "«*entry.get() == 1»", "true"),
-    "A replaced endpoint is not written": ("layout/elements.rs", "«theirs.next() != Some(backend)»", "theirs.next().is_none()"),
-    "A change forgets affinity": ("plan/pools.rs", "«self.known_ids(port)»", "Default::default()"),
-    "A restart reuses affinity ids": ("plan/pools.rs", "«used.max(*last)»", "*last"),
-    "A change of the node is ignored": ("compiler/mod.rs", "«self.registry.touch_all()»", "()"),
+    "A shared element goes too early": ("layout/shape.rs", "|| «before + more == 0»", "*more < 0"),
+    "A replaced endpoint is not written": ("layout/elements.rs", "«except.next() != Some(it.1)»", "except.next().is_none()"),
+    "A change forgets affinity": ("layout/placement.rs", "known = «self.ids.get(&key).or_else(|| earlier.ids.get(&key))»", "None"),
+    "A restart reuses affinity ids": ("layout/v1.rs", "«state.and_then(|it| it.get(&1))»", "None"),
+    "A change of the node is ignored": ("compiler/stage.rs", "«self.planner.desired.touch_all(self.committed.routes.keys())»", "()"),
+    "The feed leaves out a change of hairpins": ("plan/route.rs", "«(were_read || it.was_adopted)»", "true"),
 }  # fmt: skip
 
 SWITCH = """

@@ -63,7 +63,7 @@ const _: () = {
 ///
 /// # Errors
 ///
-/// If what is pinned cannot be opened or removed, or another process has the programs open.
+/// If what is pinned cannot be opened or removed.
 pub fn remove(config: &nftsvc::Config) -> Result<bool, Error> {
     Options::default().remove(config)
 }

@@ -45,11 +45,17 @@ impl TableOptions {
     /// The defaults for these tables, in the IP versions that the kernel has.
     pub fn config(&self) -> Config {
         let config = Config::new().table_name(&self.table);
-        match rustix::net::socket(AddressFamily::INET6, SocketType::DGRAM, None) {
-            Err(Errno::AFNOSUPPORT) => config.ip_versions([IpVersion::V4]),
-            _ => config,
+        match has_ipv6() {
+            true => config,
+            false => config.ip_versions([IpVersion::V4]),
         }
     }
+}
+
+/// Whether the kernel has IPv6 sockets, which it lacks after a boot with `ipv6.disable=1`.
+pub fn has_ipv6() -> bool {
+    let socket = rustix::net::socket(AddressFamily::INET6, SocketType::DGRAM, None);
+    socket.err() != Some(Errno::AFNOSUPPORT)
 }
 
 /// Adds the flag that gets past an error of the dataplane, where there is one.

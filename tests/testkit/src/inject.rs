@@ -48,6 +48,19 @@ impl Call {
         self.number == libc::SYS_sendto
     }
 
+    /// Whether it sends one on a netlink socket.
+    pub fn sends_netlink(&self) -> bool {
+        let socket = std::fs::read_link(format!("/proc/{}/fd/{}", self.thread, self.arguments[0]));
+        let sockets = std::fs::read_to_string(format!("/proc/{}/net/netlink", self.thread));
+        let (Ok(socket), Ok(sockets)) = (socket, sockets) else {
+            return false;
+        };
+        let mut inodes = sockets
+            .lines()
+            .filter_map(|it| it.split_whitespace().last());
+        self.sends() && inodes.any(|inode| socket.as_os_str() == &*format!("socket:[{inode}]"))
+    }
+
     /// Whether it receives.
     pub fn receives(&self) -> bool {
         [libc::SYS_recvfrom, libc::SYS_recvmsg, libc::SYS_recvmmsg].contains(&self.number)
@@ -129,6 +142,33 @@ pub fn intercept<T: Send>(
         }
         let result = worker.join();
         result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Runs `work`, and edits each netlink message that it sends.
+pub fn rewriting<T: Send>(work: impl FnOnce() -> T + Send, mut edit: impl FnMut(&mut [u8])) -> T {
+    intercept(work, |call| {
+        if call.sends_netlink() {
+            call.rewrite(|messages| messages.iter_mut().for_each(|message| edit(message)));
+        }
+        Answer::Proceed
+    })
+}
+
+/// Runs `work` on a kernel without the family, or without the chain type or expression of this
+/// name in it. The requests ask for one that no kernel has, so the refusals are the kernel's own.
+pub fn lacking<T: Send>(family: i32, name: &str, work: impl FnOnce() -> T + Send) -> T {
+    let name = format!("{name}\0");
+    // The whole of an attribute, and not the end of a chain's name.
+    let length = (4 + name.len() as u16).to_ne_bytes();
+    let is_it = |bytes: &[u8]| bytes.starts_with(&length) && bytes.ends_with(name.as_bytes());
+    rewriting(work, |message| {
+        if i32::from(message[16]) != family {
+        } else if name == "family\0" {
+            message[16] = 99;
+        } else if let Some(at) = message.windows(4 + name.len()).position(is_it) {
+            message[at + 4] = b'x';
+        }
     })
 }
 

@@ -1,5 +1,7 @@
 //! Sockets of other network namespaces.
 
+use std::net::SocketAddr;
+
 use nftsvc::{Endpoint, Pods, Service};
 use nftsvc_bpf::SocketLb;
 use testkit::cgroup;
@@ -51,6 +53,25 @@ fn a_pod_that_may_draw_itself_is_left_to_nftables() {
 
         proxy.serve([with_local(["10.244.2.2", "fd00:244:2::2"])]);
         rig.pod.run(|| rig.expect(WEB, By::Bpf, &[1, 2]));
+    });
+}
+
+#[test]
+fn the_map_follows_an_endpoint_that_only_turns_out_to_be_local() {
+    cgroup::test(|cgroup| {
+        let rig = Rig::new();
+        let web = |place: fn(SocketAddr) -> Endpoint| {
+            let endpoints = POD.map(|ip| place((ip.address().ip(), 8080).into()));
+            Service::new("web").port(web_port([]).endpoints(endpoints))
+        };
+        let options = SocketLb::options().pods(true);
+        let mut proxy = Proxy::serving(cgroup, options, web(Endpoint::remote));
+        proxy.serve([web(Endpoint::local)]);
+        for to in WEB {
+            // The first connection shows the pod's address.
+            let flows = rig.pod.run(|| [to; 3].map(|to| rig.connect(to).by));
+            assert_eq!(flows, [By::Nftables; 3]);
+        }
     });
 }
 

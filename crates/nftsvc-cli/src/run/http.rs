@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,8 +12,8 @@ use hyper::Request;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use nftsvc::IpVersion;
 use nftsvc_kube::ProxyConfig;
-use rustix::io::Errno;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::{AbortHandle, JoinHandle};
@@ -160,12 +160,11 @@ fn bind(address: SocketAddr, site: &Site) -> io::Result<TcpListener> {
     if is_check || !address.ip().is_unspecified() {
         return bind_exactly(address, is_check);
     }
-    match bind_exactly((Ipv6Addr::UNSPECIFIED, address.port()).into(), false) {
-        Err(error) if Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) => {
-            bind_exactly((Ipv4Addr::UNSPECIFIED, address.port()).into(), false)
-        }
-        result => result,
-    }
+    let any = match crate::options::has_ipv6() {
+        true => IpVersion::V6.unspecified(),
+        false => IpVersion::V4.unspecified(),
+    };
+    bind_exactly((any, address.port()).into(), false)
 }
 
 fn bind_exactly(address: SocketAddr, is_check: bool) -> io::Result<TcpListener> {

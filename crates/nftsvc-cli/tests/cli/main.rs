@@ -3,6 +3,8 @@
 mod bad_input;
 mod commands;
 mod explain;
+#[cfg(feature = "daemon")]
+mod kernels;
 mod reconcile;
 mod rig;
 mod sharing;

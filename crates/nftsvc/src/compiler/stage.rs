@@ -106,31 +106,30 @@ impl Compiler {
         };
         let (config, last, mut commit) = (&settings.config, &self.committed, Commit::default());
         let is_last = (last.settings.as_ref()).is_some_and(|it| Arc::ptr_eq(it, &settings));
+        let (mut current, mut lost) = (&last.routes, Routes::default());
+        if let Some(found) = found {
+            (current, lost) = (&found.routes, last.lost_routes(config, found));
+            commit.is_full = true;
+            (self.planner.desired).touch_all(current.keys().chain(lost.keys()));
+        }
+        let (mut placed, notes) = self.planner.plan(&settings.inputs(current, &lost));
+        (commit.notes, commit.changes) = (notes, Change::worth_telling(&placed, commit.is_full));
+        placed.retain(|change| commit.is_full || change.before != change.after);
+
         let (mut tables, transaction) = (Vec::new(), &mut commit.transaction);
         // IPv6 is the last, and may have been given up just now.
-        let written = last.tables.iter().take(config.versions.len());
-        let mut placed;
-        if let Some(found) = found {
-            let lost = last.lost_routes(config, found);
-            (self.planner.desired).touch_all(found.routes.keys().chain(lost.keys()));
-            (placed, commit.notes) = self.planner.plan(&settings.inputs(&found.routes, &lost));
-            for (table, found) in written.zip(&found.tables) {
-                if let Found::Other(_) = found {
-                    transaction.delete_table(table.version.family(), &config.table_name);
-                }
-                let (next, whole) = table.whole(config, found, &placed);
-                transaction.reconcile(found.ours(), &whole);
-                tables.push(next);
+        for (index, table) in last.tables.iter().enumerate().take(config.versions.len()) {
+            let Some(found) = found.and_then(|it| it.tables.get(index)) else {
+                tables.push(table.stage(config, !is_last, current, &placed, transaction));
+                continue;
+            };
+            if let Found::Other(_) = found {
+                transaction.delete_table(table.version.family(), &config.table_name);
             }
-        } else {
-            let (routes, lost) = (&last.routes, Routes::default());
-            (placed, commit.notes) = self.planner.plan(&settings.inputs(routes, &lost));
-            placed.retain(|change| change.before != change.after);
-            let stage = |it: &Written| it.stage(config, !is_last, routes, &placed, transaction);
-            tables.extend(written.map(stage));
+            let (next, whole) = table.whole(config, found, &placed);
+            transaction.reconcile(found.ours(), &whole);
+            tables.push(next);
         }
-        commit.is_full = found.is_some();
-        commit.changes = Change::worth_telling(&placed, commit.is_full);
         Written::stage_departed(&mut tables, config, &commit.changes, transaction);
 
         let is_new = |it: &Problem| commit.is_full || !self.setting_problems().contains(it);

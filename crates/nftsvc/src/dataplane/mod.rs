@@ -7,6 +7,9 @@ mod kernel;
 mod neighbours;
 mod options;
 mod report;
+#[cfg(test)]
+#[path = "../../tests/unit/commit.rs"]
+mod tests;
 
 pub use api::Dataplane;
 pub(crate) use kernel::read_tables;

@@ -4,6 +4,7 @@ mod changes;
 mod coexistence;
 mod explain;
 mod faults;
+mod feed;
 mod fixtures;
 mod flows;
 mod hashing;

@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use nftsvc::{
-    Config, Dataplane, Endpoint, Frontend, IpVersion, Node, Pods, Policy, Port, ProblemKind,
-    Service, Sources,
+    Balancing, Config, Dataplane, Endpoint, Frontend, IpVersion, Node, Pods, Policy, Port,
+    ProblemKind, Service, Sources,
 };
 use nftwire::{Connection, Family, Transaction};
-use testkit::inject::{Answer, Call, intercept};
+use testkit::inject::{Answer, Call, intercept, lacking, rewriting};
 use testkit::net::{NODE, Network, Outcome, Transport};
 use testkit::nft;
 
@@ -317,32 +317,6 @@ fn attribute(message: &mut [u8], wanted: u16) -> Option<&mut [u8]> {
     None
 }
 
-fn rewriting<T: Send>(work: impl FnOnce() -> T + Send, mut edit: impl FnMut(&mut [u8])) -> T {
-    intercept(work, |call| {
-        if call.sends() {
-            call.rewrite(|messages| messages.iter_mut().for_each(|message| edit(message)));
-        }
-        Answer::Proceed
-    })
-}
-
-/// Runs `work` on a kernel without the family, or without the chain type or expression of this
-/// name in it. The requests ask for one that no kernel has, so the refusals are the kernel's own.
-fn lacking<T: Send>(family: i32, name: &str, work: impl FnOnce() -> T + Send) -> T {
-    let name = format!("{name}\0");
-    rewriting(work, |message| {
-        if i32::from(message[16]) != family {
-        } else if name == "family\0" {
-            message[16] = 99;
-        } else if let Some(at) = message
-            .windows(name.len())
-            .position(|w| w == name.as_bytes())
-        {
-            message[at] = b'x';
-        }
-    })
-}
-
 #[test]
 fn a_kernel_without_some_part_of_ipv6_nftables_runs_single_stack() {
     let services = |pod| [Side(0).web(1, &[pod]), Side(1).web(2, &[pod])];
@@ -371,6 +345,68 @@ fn a_kernel_without_some_part_of_ipv6_nftables_runs_single_stack() {
         let reached = reach(&network, Side(0).outside(1), (Side(0).vip(1), 80));
         assert_eq!(reached, Some(Side(0).pod(2)));
     }
+}
+
+#[test]
+fn a_kernel_without_nft_hash_chooses_at_random_and_keeps_ipv6() {
+    for (side, family) in [(Side(0), libc::NFPROTO_IPV4), (Side(1), libc::NFPROTO_IPV6)] {
+        for is_first_commit in [true, false] {
+            testkit::isolate();
+            let network = Network::new();
+            let problems = lacking(family, "hash", || {
+                let mut dataplane = Dataplane::open(dual()).unwrap();
+                if !is_first_commit {
+                    serve(&mut dataplane, []);
+                }
+                let hashed = side.web(1, &[1]).balancing(Balancing::FlowHash);
+                dataplane.replace_all([hashed, Side(1).web(2, &[2])]);
+                let problems = dataplane.commit().unwrap().problems().to_vec();
+                assert_eq!(dataplane.config().get_ip_versions().len(), 2);
+                problems
+            });
+            let problems: Vec<_> = problems.iter().map(ToString::to_string).collect();
+            let cause = "the kernel lacks nft_hash, so endpoints are chosen at random";
+            assert_eq!(problems, [format!("Service web-1: balancing: {cause}")]);
+            for (side, host) in [(side, 1), (Side(1), 2)] {
+                let reached = reach(&network, side.outside(1), (side.vip(host), 80));
+                assert_eq!(reached, Some(side.pod(host)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_service_that_the_kernel_cannot_serve_does_not_cost_ipv6() {
+    testkit::isolate();
+    lacking(libc::NFPROTO_IPV6, "dynset", || {
+        let mut dataplane = Dataplane::open(dual()).unwrap();
+        dataplane.replace_all([Side(1).web(1, &[1]).affinity(HOUR)]);
+        let error = dataplane.commit().unwrap_err();
+        assert_eq!(error.kind(), nftsvc::ErrorKind::Unsupported);
+        let operation = error.operation().unwrap().to_string();
+        assert!(
+            operation.starts_with("add rule ip6 nftsvc affinity-"),
+            "{operation}"
+        );
+        assert!(
+            error.to_string().contains("rule ip6 nftsvc affinity-"),
+            "{error}"
+        );
+        serve(&mut dataplane, [Side(1).web(1, &[1])]);
+        assert_eq!(dataplane.routes().count(), 1);
+    });
+}
+
+#[test]
+fn a_check_does_not_give_up_ipv6() {
+    testkit::isolate();
+    let mut dataplane = Dataplane::open(dual()).unwrap();
+    dataplane.replace_all([Side(1).web(1, &[1])]);
+    let checked = lacking(libc::NFPROTO_IPV6, "nat", || dataplane.check().unwrap());
+    assert_eq!(checked.problems().len(), 1);
+    // The module has been loaded since.
+    assert_eq!(commit(&mut dataplane).changes().len(), 1);
+    assert_eq!(nft("list tables"), "table ip nftsvc\ntable ip6 nftsvc\n");
 }
 
 #[test]

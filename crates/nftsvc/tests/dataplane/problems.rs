@@ -241,3 +241,81 @@ fn settings_that_cannot_work_are_refused() {
         );
     }
 }
+
+#[test]
+fn a_check_leaves_the_problems_that_stand() {
+    let mut dataplane = running([]);
+    dataplane.upsert(plain(1, [1]).invalid("spec", "unreadable"));
+    assert_eq!(problems(&mut dataplane).len(), 1);
+    let standing = |dataplane: &Dataplane| -> Vec<_> {
+        let problems = dataplane.problems();
+        problems
+            .map(|it| it.service().unwrap().to_owned())
+            .collect()
+    };
+    dataplane.replace_all([plain(1, [1]), plain(2, [1]).invalid("spec", "unreadable")]);
+    let checked = dataplane.check().unwrap();
+    assert_eq!(standing(&dataplane), ["svc-1"]);
+
+    let committed = dataplane.commit().unwrap();
+    assert_eq!(standing(&dataplane), ["svc-2"]);
+    let [checked, committed] = [checked, committed].map(|it| {
+        (
+            it.transaction().to_string(),
+            it.was_full(),
+            it.problems().to_vec(),
+        )
+    });
+    assert_eq!(checked, committed);
+}
+
+#[test]
+fn an_ipv4_mapped_address_is_reported_wherever_it_stands() {
+    let mapped: std::net::IpAddr = "::ffff:10.0.0.1".parse().unwrap();
+    let network = || [net("::ffff:10.0.0.0/104")];
+    let kinds = |config: Config, service: Service| -> Vec<_> {
+        let compiled = nftsvc::compile(&config, [service]).unwrap();
+        compiled.problems().iter().map(|it| it.kind()).collect()
+    };
+    let web = |port: Port| Service::new("web").port(port);
+    let ranges = Frontend::load_balancer([192, 0, 2, 1]).sources(Sources::only(network()));
+    for (port, kind) in [
+        (
+            port(1, []).endpoint(Endpoint::remote((mapped, 80))),
+            ProblemKind::InvalidEndpoint,
+        ),
+        (
+            port(1, [1]).frontend(Frontend::external_ip(mapped)),
+            ProblemKind::InvalidFrontend,
+        ),
+        (port(1, [1]).frontend(ranges), ProblemKind::IgnoredSetting),
+    ] {
+        assert_eq!(kinds(config(), web(port)), [kind]);
+    }
+    for config in [
+        config().node(nftsvc::Node::new().address(mapped)),
+        config().pods(Pods::Networks(network().into())),
+        config().node_port_addresses(network()),
+        config().service_cidrs(network()),
+        config().leave_alone(network()),
+    ] {
+        assert_eq!(kinds(config, plain(1, [1])), [ProblemKind::IgnoredSetting]);
+    }
+}
+
+/// Comparing every old range with every new one would take a quarter of a billion steps for each port.
+#[test]
+fn an_invalid_service_tightens_the_most_ranges_that_a_frontend_may_have() {
+    let ranges = |first: u32, prefix| -> Vec<_> {
+        let network = |n: u32| IpNet::new_assert(std::net::Ipv4Addr::from(n << 8).into(), prefix);
+        (first..first + 16_384).map(network).collect()
+    };
+    let web = |ranges| {
+        let frontend = Frontend::load_balancer([192, 0, 2, 1]).sources(Sources::only(ranges));
+        Service::new("web").port(port(1, [1]).frontend(frontend))
+    };
+    let mut dataplane = running([web(ranges(70_000, 24))]);
+    dataplane.upsert(web(ranges(71_000, 25)).invalid("spec", "unreadable"));
+    assert_eq!(problems(&mut dataplane).len(), 1);
+    assert!(sources().unwrap() == ranges(71_000, 25)[..15_384]);
+}

@@ -1,8 +1,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nftsvc::{Dataplane, ErrorKind, ProblemKind, Service};
+use nftsvc::{Dataplane, ErrorKind, ProblemKind, Report, Service};
 use nftwire::{Connection, Family, Table, Transaction};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use testkit::inject::{Answer, Call, intercept};
 use testkit::nft;
 
 use crate::fixtures::*;
@@ -235,4 +236,67 @@ fn a_busy_writer_of_another_table_does_not_starve_us() {
         result.unwrap();
     });
     assert_eq!(open().routes().count(), 1800);
+}
+
+/// Commits a change so large that its events are not listened to, and has a flush follow it before
+/// the call returns. `follow_up` answers the transaction that is to undo the flush.
+fn commit_and_be_flushed(dataplane: &mut Dataplane, follow_up: Answer) -> Report {
+    (100..200).for_each(|number| dataplane.upsert(plain(number, [1])));
+    let (mut kernel, mut transactions) = (Connection::open().unwrap(), 0);
+    let before = kernel.generation().unwrap();
+    let answer = |call: Call| {
+        if kernel.generation().unwrap() == before.next() {
+            nft("delete table ip6 nftsvc");
+        }
+        let mut is_transaction = false;
+        if call.sends() {
+            call.rewrite(|messages| is_transaction = messages.len() > 2);
+        }
+        transactions += usize::from(is_transaction);
+        match is_transaction && transactions > 1 {
+            true => follow_up,
+            false => Answer::Proceed,
+        }
+    };
+    intercept(|| dataplane.commit().unwrap(), answer)
+}
+
+#[test]
+fn a_follow_up_that_fails_is_reported_and_wakes_the_poll() {
+    let mut dataplane = running([]);
+    let report = commit_and_be_flushed(&mut dataplane, Answer::Fail(libc::EPERM));
+    assert_eq!(nft("list tables"), "table ip nftsvc\n");
+    assert!(is_readable(&dataplane));
+    let kinds: Vec<_> = report.problems().iter().map(|it| it.kind()).collect();
+    assert_eq!(kinds, [ProblemKind::RepairDue]);
+
+    assert!(dataplane.repair().unwrap().unwrap().repaired());
+    assert_eq!(nft("list tables"), "table ip nftsvc\ntable ip6 nftsvc\n");
+    assert!(!is_readable(&dataplane));
+}
+
+#[test]
+fn a_follow_up_keeps_the_problems_that_are_told_only_once() {
+    let external = nftsvc::Frontend::external_ip(vip(2));
+    drop(running([
+        Service::new("adopted").port(port(1, [1]).frontend(external))
+    ]));
+    let mut dataplane = open();
+    drop(commit(&mut dataplane));
+    dataplane.upsert(plain(2, [1]));
+    let report = commit_and_be_flushed(&mut dataplane, Answer::Proceed);
+    assert!(report.was_full() && report.repaired());
+    let problems = report.problems().iter().map(|it| (it.kind(), it.service()));
+    assert_eq!(
+        Vec::from_iter(problems),
+        [(ProblemKind::Conflict, Some("adopted"))]
+    );
+}
+
+#[test]
+fn a_check_that_hears_of_an_edit_wakes_the_poll() {
+    let mut dataplane = running([plain(1, [1])]);
+    nft("flush ruleset");
+    drop(dataplane.check().unwrap());
+    assert!(is_readable(&dataplane));
 }

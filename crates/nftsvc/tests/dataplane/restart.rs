@@ -153,6 +153,9 @@ fn a_table_that_is_not_ours_is_refused_unless_we_may_rebuild() {
             Dataplane::options().cleanup(&config()).unwrap_err().kind(),
             kind
         );
+        let statistics =
+            nftsvc::Statistics::read(&mut nftwire::Connection::open().unwrap(), &config());
+        assert_eq!(statistics.unwrap_err().kind(), kind);
         if kind == ErrorKind::NewerLayout {
             assert_eq!(first.repair().unwrap_err().kind(), kind);
         }

@@ -1,6 +1,6 @@
 //! What must hold after every commit.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::generate::Generator;
 use crate::meaning::is_valid;
 use crate::packets::Judge;
 
-/// All that a route tells, but for its source ranges.
+/// All that a route tells, but for its source ranges and its hairpins.
 #[derive(Debug, PartialEq)]
 pub struct View {
     place: (String, Destination, FrontendKind),
@@ -42,6 +42,21 @@ pub fn views<'a>(routes: impl IntoIterator<Item = &'a Route>) -> Vec<(View, Opti
         .collect()
 }
 
+/// Routes that were read from the kernel may list more hairpins than they need, and others none.
+fn assert_hairpins<'a>(
+    routes: impl IntoIterator<Item = &'a Route>,
+    right: impl IntoIterator<Item = &'a Route>,
+    may_list_more: impl Fn(&Route) -> bool,
+) {
+    let right: BTreeMap<_, _> = right.into_iter().map(|it| (it.destination(), it)).collect();
+    for route in routes {
+        let needed = right[&route.destination()].hairpin_addresses();
+        let mut listed = route.hairpin_addresses().to_vec();
+        listed.retain(|ip| needed.contains(ip) || !may_list_more(route));
+        assert_eq!(listed, needed, "the hairpins of {route:?}");
+    }
+}
+
 impl History {
     fn compiled(&self) -> Compiled {
         nftsvc::compile(&self.config.build(), self.wishes.values()).expect("valid settings")
@@ -65,6 +80,7 @@ impl History {
     pub(super) fn check_commit(&mut self, report: &Report, generator: &mut Generator<'_>) {
         let kept = self.kept();
         for change in report.changes() {
+            self.adopted.remove(change.service());
             let before = self
                 .feed
                 .insert(change.service().into(), change.after().into());
@@ -104,7 +120,26 @@ impl History {
             views(self.dataplane.routes()),
             "the feed"
         );
+        if report.was_full() {
+            self.restart_feed();
+        }
+        let was_read = |route: &Route| self.adopted.contains(route.service());
+        assert_hairpins(
+            self.feed.values().flatten(),
+            self.dataplane.routes(),
+            was_read,
+        );
         self.check_state(generator);
+    }
+
+    /// As a second datapath does after a full commit.
+    pub(super) fn restart_feed(&mut self) {
+        self.feed.clear();
+        for route in self.dataplane.routes() {
+            let routes = self.feed.entry(route.service().into()).or_default();
+            routes.push(route.clone());
+        }
+        self.adopted = self.kept();
     }
 
     pub(super) fn check_state(&mut self, generator: &mut Generator<'_>) {
@@ -117,6 +152,8 @@ impl History {
             views(self.dataplane.routes().filter(free)),
             views(compiled.routes().iter().filter(free))
         );
+        let routes = self.dataplane.routes().filter(free);
+        assert_hairpins(routes, compiled.routes(), |_| false);
         if !kept.is_empty() {
             return;
         }
@@ -157,6 +194,7 @@ impl History {
             views(self.dataplane.routes()),
             "adoption"
         );
+        assert_hairpins(other.routes(), self.dataplane.routes(), |_| true);
         let mut reports = vec![
             self.dataplane.commit(),
             self.dataplane.audit(),
@@ -179,5 +217,7 @@ impl History {
                 report.changes()
             );
         }
+        // The audit was a full commit.
+        self.restart_feed();
     }
 }

@@ -5,7 +5,7 @@ mod checks;
 mod edits;
 mod leaks;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use nftsvc::{Dataplane, Endpoint, ErrorKind, Frontend, Port, Report, Route, Service};
 use nftwire::memory::Ruleset;
@@ -37,6 +37,7 @@ pub fn run(kernel: Connection, memory: Option<Ruleset>, bytes: &[u8]) {
         wishes: BTreeMap::new(),
         pruned: false,
         feed: BTreeMap::new(),
+        adopted: BTreeSet::new(),
         ledger: Ledger::default(),
         log: Vec::new(),
     };
@@ -64,6 +65,8 @@ struct History {
     pruned: bool,
     /// The routes of each Service, by the change feed alone.
     feed: BTreeMap<String, Vec<Route>>,
+    /// The Services whose routes in the feed were read from the kernel.
+    adopted: BTreeSet<String>,
     ledger: Ledger,
     log: Vec<String>,
 }
@@ -285,13 +288,7 @@ impl History {
         } else {
             self.ledger.forgive();
         }
-        self.feed.clear();
-        for route in self.dataplane.routes() {
-            self.feed
-                .entry(route.service().into())
-                .or_default()
-                .push(route.clone());
-        }
+        self.restart_feed();
         self.check_state(generator);
     }
 
