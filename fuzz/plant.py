@@ -26,7 +26,7 @@ FAULTS = {
     "An external IP takes a cluster IP": ("plan/claims.rs", "«*other < claim»", "other.1 < claim.1"),
     "A conflict's loser never takes over": (
         "plan/claims.rs",
-        "-= 1;\n            self.handed_over.extend((«place == 0»)",
+        "-= 1;\n                self.handed_over.extend((«place == 0»)",
         "false",
     ),
     "A shared element goes too early": ("layout/shape.rs", "|| «before + more == 0»", "*more < 0"),

@@ -51,6 +51,7 @@ impl Dataplane {
 
     /// Makes attempts for as long as the next may fare better. Without `withdraw` they are dry runs.
     pub(super) fn retry(&mut self, mut withdraw: Option<&mut Withdraw>) -> Result<Report, Error> {
+        use Refused::{Busy, Exists, Full, NotFound};
         let (mut audited, mut missing) = (self.kernel.depth() == Some(Depth::Audit), None);
         for _ in 0..MOST_TRIES {
             let error = match self.attempt(missing.as_ref(), withdraw.as_deref_mut()) {
@@ -61,10 +62,9 @@ impl Dataplane {
             match error.kernel_kind() {
                 Some(Refused::Conflict) => {}
                 // The tables are not what we took them for.
-                Some(Refused::NotFound | Refused::Exists | Refused::Busy | Refused::Full)
-                    if !std::mem::replace(&mut audited, true) =>
-                {
-                    self.kernel.distrust(Depth::Audit)
+                Some(NotFound | Exists | Busy | Full) if !audited => {
+                    audited = true;
+                    self.kernel.distrust(Depth::Audit);
                 }
                 _ => missing = Some(self.find_missing(missing, &error).ok_or(error)?),
             }

@@ -102,10 +102,9 @@ impl Report {
         let first = std::mem::replace(&mut ours.notes, theirs.notes).problems;
         let both = first.into_iter().chain(ours.notes.problems.drain(..));
         ours.notes.problems = Vec::from_iter(both.collect::<indexmap::IndexSet<_>>());
-        self.repaired |= later.repaired;
+        (self.repaired, self.flows) = (self.repaired || later.repaired, later.flows);
         self.timings.read += later.timings.read;
         self.timings.compile += later.timings.compile;
         self.timings.kernel += later.timings.kernel;
-        self.flows = later.flows;
     }
 }

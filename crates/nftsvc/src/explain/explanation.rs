@@ -22,19 +22,6 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub(super) fn new(packet: &Packet, to_node: bool) -> Self {
-        Self {
-            packet: packet.clone(),
-            frontend: None,
-            choice: None,
-            outcomes: Vec::new(),
-            from_outside: false,
-            to_node,
-            near_miss: None,
-            bypassed: None,
-        }
-    }
-
     /// Joins the outcomes that differ only in what a client cannot see.
     pub(super) fn sort(&mut self) {
         let key = |it: &Outcome| (it.destination, it.fate, it.masqueraded);

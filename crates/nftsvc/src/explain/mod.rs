@@ -135,7 +135,16 @@ impl Explainer {
             let table = ours.filter(|it| (it.name(), it.family()) == (id.name(), id.family()));
             table.map_or_else(Vec::new, |table| trace::clues(table, step, to))
         };
-        let mut explanation = Explanation::new(packet, self.is_local(to.ip));
+        let mut explanation = Explanation {
+            packet: packet.clone(),
+            frontend: None,
+            choice: None,
+            outcomes: Vec::new(),
+            from_outside: false,
+            to_node: self.is_local(to.ip),
+            near_miss: None,
+            bypassed: None,
+        };
         for way in &ways {
             let seen: Vec<_> = way.trace().flat_map(clues).collect();
             let last = way.trace().next_back().map(clues).unwrap_or_default();

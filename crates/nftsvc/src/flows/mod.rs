@@ -100,12 +100,9 @@ impl FlowCleanup {
         let Some(flows) = self.0 else {
             return Ok(Cleaned::default());
         };
-        let cleaned = Cleaned {
-            v4: clean(&flows, IpVersion::V4)?,
-            v6: clean(&flows, IpVersion::V6)?,
-        };
-        tracing::debug!(deleted = cleaned.total(), "cleaned up UDP flows");
-        Ok(cleaned)
+        let (v4, v6) = (clean(&flows, IpVersion::V4)?, clean(&flows, IpVersion::V6)?);
+        tracing::debug!(deleted = v4 + v6, "cleaned up UDP flows");
+        Ok(Cleaned { v4, v6 })
     }
 }
 

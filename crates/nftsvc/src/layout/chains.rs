@@ -30,8 +30,7 @@ pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape:
 
 /// The beginning of a rule that matches a packet whose frontend is found this way.
 fn to_frontend(lookup: Lookup) -> Rule {
-    let version = lookup.version;
-    let known = lookup.fields().in_set(&NAMES.frontends);
+    let (version, known) = (lookup.version, lookup.fields().in_set(&NAMES.frontends));
     if lookup.node_port {
         let listed = Rule::new().when(version.daddr().in_set(&NAMES.node_port_ips));
         listed.when(fib::DADDR_TYPE.eq(AddrType::LOCAL)).when(known)

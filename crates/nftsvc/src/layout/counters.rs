@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use nftwire::prelude::*;
 use nftwire::{ChainId, Element, Result};
 
-use super::keys::{Lookup, add_chain, destination, for_each_protocol, key, passing_by};
+use super::keys::{Lookup, add_chain, destination, for_each_protocol, key, not_at_node_port};
 use super::names::NAMES;
 use crate::model::Destination;
 use crate::model::identity::{escape, unescape};
@@ -37,10 +37,8 @@ pub(super) fn add_chains(table: &mut Table, version: IpVersion) {
         })
     };
     let [by_address, by_node_port] = Lookup::both(version);
-    let elsewhere = version.original_daddr().not_in_set(&NAMES.node_port_ips);
-    let rules = count(by_address)
-        .chain([Rule::new().when(elsewhere).accept(), passing_by().accept()])
-        .chain(count(by_node_port));
+    let no_node_port = not_at_node_port(version).map(Rule::accept);
+    let rules = (count(by_address).chain(no_node_port)).chain(count(by_node_port));
     let count = add_chain(table, ChainId::new("count"), rules);
 
     // A connection is unconfirmed for one packet, which passes one of these hooks in that state.

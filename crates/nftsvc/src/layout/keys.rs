@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use nftwire::prelude::*;
 use nftwire::{ChainId, Expr};
 
-use super::names::Key;
+use super::names::{Key, NAMES};
 use crate::model::{Destination, Protocol};
 
 type Address = Expr<IpAddr>;
@@ -99,11 +99,12 @@ pub(super) fn for_each_protocol() -> impl Iterator<Item = Rule> {
     Protocol::ALL.into_iter().map(for_protocol)
 }
 
-/// Matches what cannot have come to a node port. One that is its own endpoint is not flagged as
-/// translated, but stays on the node.
-pub(super) fn passing_by() -> Rule {
-    let untranslated = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
-    untranslated.when(fib::DADDR_TYPE.ne(AddrType::LOCAL))
+/// Two ways to tell after routing that a packet was for no node port: by its address, and by its
+/// leaving untranslated. A node port that is its own endpoint is untranslated too, but stays.
+pub(super) fn not_at_node_port(version: IpVersion) -> [Rule; 2] {
+    let elsewhere = Rule::new().when(version.original_daddr().not_in_set(&NAMES.node_port_ips));
+    let plain = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
+    [elsewhere, plain.when(fib::DADDR_TYPE.ne(AddrType::LOCAL))]
 }
 
 pub(super) fn for_protocol(protocol: Protocol) -> Rule {

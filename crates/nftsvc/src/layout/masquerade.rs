@@ -4,7 +4,7 @@ use nftwire::prelude::*;
 use nftwire::{Base, ChainId, Match};
 
 use super::departed;
-use super::keys::{Lookup, add_chain, for_each_protocol, passing_by};
+use super::keys::{Lookup, add_chain, for_each_protocol, not_at_node_port};
 use super::names::NAMES;
 use super::terms::{EXTERNAL, LOCAL_POLICY};
 use super::view::View;
@@ -147,8 +147,8 @@ fn add_second_lookup(table: &mut Table, config: &Config, version: IpVersion) -> 
     let is_address = version.original_daddr().ne(version.unspecified());
     let to_address = |rule: Rule| rule.when(is_address.clone()).goto(&address);
     let mut rules = Vec::from_iter(found(by_address, &NAMES.frontends).map(to_address));
-    let elsewhere = Rule::new().when(version.original_daddr().not_in_set(&NAMES.node_port_ips));
-    rules.extend([elsewhere.goto(&spared), passing_by().ret()]);
+    let [elsewhere, passing] = not_at_node_port(version);
+    rules.extend([elsewhere.goto(&spared), passing.ret()]);
     rules.extend(found(by_node_port, &NAMES.frontends).map(|rule| rule.goto(&node_port)));
     rules.push(Rule::new().jump(&spared));
     rules.push(Rule::new().goto(&departed::check(by_node_port, false)));

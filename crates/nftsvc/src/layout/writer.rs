@@ -80,15 +80,11 @@ impl Written {
         }
         (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
         // Chains are listed in the order in which they were made, and elements in none.
-        let mut with_chains = Vec::new();
-        for route in routes() {
-            match route.affinity() {
-                Some(_) => with_chains.push(route),
-                None => Placed(route, &next.placement).put(&mut table, None),
-            }
+        let (mut sticky, others): (Vec<_>, _) = routes().partition(|it| it.affinity().is_some());
+        sticky.sort_unstable_by_key(|route| route.destination);
+        for route in others.into_iter().chain(sticky) {
+            Placed(route, &next.placement).put(&mut table, None);
         }
-        with_chains.sort_unstable_by_key(|route| route.destination);
-        (with_chains.iter()).for_each(|route| Placed(route, &next.placement).put(&mut table, None));
         (next, table)
     }
 

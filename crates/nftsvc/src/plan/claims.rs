@@ -63,18 +63,16 @@ impl Claims {
     }
 
     fn remove(&mut self, destination: Destination, rank: Rank, service: &Arc<str>) {
-        let Entry::Occupied(mut claims) = self.by_destination.entry(destination) else {
-            return;
-        };
-        let Ok(place) = claims.get().binary_search(&(rank, service.clone())) else {
-            return;
-        };
-        claims.get_mut().remove(place);
-        if claims.get().is_empty() {
-            claims.remove();
-        } else {
-            self.losers -= 1;
-            self.handed_over.extend((place == 0).then_some(destination));
+        if let Entry::Occupied(mut claims) = self.by_destination.entry(destination)
+            && let Ok(place) = claims.get().binary_search(&(rank, service.clone()))
+        {
+            claims.get_mut().remove(place);
+            if claims.get().is_empty() {
+                claims.remove();
+            } else {
+                self.losers -= 1;
+                self.handed_over.extend((place == 0).then_some(destination));
+            }
         }
     }
 
