@@ -6,11 +6,12 @@ use std::io::Read;
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
-use serde_saphyr::{Budget, Error as YamlError, NonFiniteFloatPolicy, Options};
+use serde_saphyr::{Budget, DuplicateKeyPolicy, Error as YamlError, NonFiniteFloatPolicy, Options};
 
 use crate::limits;
-use crate::notice::Notice;
+use crate::notice::{Notice, Quoted};
 
 /// A file that cannot be used at all. It prints the position, where there is one, and the cause.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,9 +31,30 @@ impl ReadError {
 }
 
 const BOM: char = '\u{feff}';
+const GIVEN_TWICE: &str = "is given twice";
 
 /// Decodes each document of a file.
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, ReadError> {
+    parse_with(bytes, DuplicateKeyPolicy::Error)
+}
+
+/// Like [`parse`], but of a key that is given twice the last counts, as in Go. Also returns why
+/// `parse` refuses the file, if it does. Manifests stay strict: there, a forgotten `---` would lose an object.
+pub(crate) fn parse_leniently(bytes: &[u8]) -> Result<(Vec<Value>, Option<ReadError>), ReadError> {
+    match parse(bytes) {
+        Ok(documents) => Ok((documents, None)),
+        Err(strict) if !strict.0.to_string().contains(GIVEN_TWICE) => Err(strict),
+        Err(strict) => Ok((
+            parse_with(bytes, DuplicateKeyPolicy::LastWins)?,
+            Some(strict),
+        )),
+    }
+}
+
+fn parse_with<T: DeserializeOwned>(
+    bytes: &[u8],
+    twice: DuplicateKeyPolicy,
+) -> Result<Vec<T>, ReadError> {
     ReadError::check_size(bytes.len(), limits::FILE_BYTES, "the file")?;
     let text = decode(bytes)?;
     if text.trim_start().starts_with("//") || text.trim_start().starts_with("/*") {
@@ -43,7 +65,7 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, ReadErr
     // lost a quote to mean something else. Valid JSON has no YAML marks, so it is not searched.
     match begins_like_json(&text).then(|| json(&text)) {
         Some(result) if result.is_ok() || !has_yaml_marks(&text) => result,
-        _ => yaml(&text),
+        _ => yaml(&text, twice),
     }
 }
 
@@ -80,7 +102,7 @@ fn json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     }
 }
 
-fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
+fn yaml<T: DeserializeOwned>(text: &str, twice: DuplicateKeyPolicy) -> Result<Vec<T>, ReadError> {
     ReadError::check_size(text.len(), limits::YAML_BYTES, "a YAML file")?;
     // A crash can leave NUL bytes in place of data, and the parser may take one for the end.
     if let Some(at) = text.find('\0') {
@@ -109,6 +131,7 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     let mut options = Options::default();
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = limits::ALIASED_VALUES;
+    options.duplicate_keys = twice;
     options.with_snippet = false;
     // An unquoted commit hash such as 1234e567 looks like a float that overflows.
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
@@ -117,6 +140,10 @@ fn yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
             let line = error.location().map(|at| at.line());
             let line = line.map(|line| format!(", at line {line}"));
             return ReadError::new(limit + &line.unwrap_or_default());
+        }
+        if let YamlError::DuplicateMappingKey { key, location } = &error {
+            let (key, line) = (Quoted(key.as_deref().unwrap_or_default()), location.line());
+            return ReadError::new(format_args!("the key {key} {GIVEN_TWICE}, at line {line}"));
         }
         let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
         // Text from a web page may have no-break spaces, which editors show as spaces.

@@ -36,6 +36,10 @@ impl Cluster {
             .leave_alone(left_alone.copied());
         match &self.proxy.node_port_addresses {
             None => config,
+            Some(networks) if self.proxy.node_ports_also_on_primary => {
+                let primary = self.addresses().into_iter().map(IpNet::from);
+                config.node_port_addresses(networks.iter().copied().chain(primary))
+            }
             Some(networks) => {
                 let open = unmentioned(networks).map(everything);
                 config.node_port_addresses(networks.iter().copied().chain(open))
@@ -90,6 +94,7 @@ impl Cluster {
             ));
         }
         let given = self.proxy.node_port_addresses.as_deref();
+        let given = given.filter(|_| !self.proxy.node_ports_also_on_primary);
         let served = |&version: &IpVersion| mentions(&self.config().node_port_networks(), version);
         for version in unmentioned(given.unwrap_or_default()).filter(|it| used(it) && served(it)) {
             doubt(format!(
@@ -138,7 +143,8 @@ impl Cluster {
         // A Local policy ignores hints, but pods reach an external frontend as under Cluster.
         let follows_hints = external || spec.internal_policy == Policy::Cluster;
         let hints = || endpoints().filter_map(|it| it.hints.as_ref().filter(|_| follows_hints));
-        let on_primary = self.proxy.node_port_addresses.is_none();
+        let on_primary =
+            self.proxy.node_port_addresses.is_none() || self.proxy.node_ports_also_on_primary;
         if node_ports && on_primary && spec.cluster_ips.iter().any(lacks) {
             Some("has a node port, which is served on the Node's addresses")
         } else if local && !name_known && endpoints().any(|e| e.place == Place::Elsewhere) {

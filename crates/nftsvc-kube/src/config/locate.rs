@@ -4,13 +4,18 @@ use serde_json::Value;
 
 use crate::document::{self, ReadError};
 use crate::limits;
-use crate::notice::{Quoted, some_of};
+use crate::notice::{Notice, Quoted, some_of};
 
 const KIND: &str = "KubeProxyConfiguration";
 
-pub(super) fn locate(bytes: &[u8]) -> Result<Value, ReadError> {
+pub(super) fn locate(bytes: &[u8], notices: &mut Vec<Notice>) -> Result<Value, ReadError> {
     ReadError::check_size(bytes.len(), limits::CONFIG_BYTES, "a configuration")?;
-    let mut documents: Vec<Value> = document::parse(bytes)?;
+    let mut parse = |bytes: &[u8]| {
+        let (documents, twice) = document::parse_leniently(bytes)?;
+        notices.extend(twice.map(|it| Notice::warning(format_args!("{it}: the last one counts"))));
+        Ok(documents)
+    };
+    let mut documents = parse(bytes)?;
     documents.retain(|document| !document.is_null());
     if let [only] = &mut documents[..]
         && only.is_object()
@@ -29,7 +34,7 @@ pub(super) fn locate(bytes: &[u8]) -> Result<Value, ReadError> {
     }
     for (key, text) in texts {
         let within = |error| ReadError::new(format_args!("key {}: {error}", Quoted(&key)));
-        let inner: Vec<Value> = document::parse(text.as_bytes()).map_err(within)?;
+        let inner = parse(text.as_bytes()).map_err(within)?;
         found.extend(inner.into_iter().filter(|inner| inner["kind"] == KIND));
     }
     let others = some_of(others.iter().map(String::as_str));

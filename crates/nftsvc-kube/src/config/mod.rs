@@ -47,6 +47,8 @@ pub struct ProxyConfig {
     pub detect_local: DetectLocal,
     /// The networks in which the node's addresses serve node ports. `None` means its primary ones.
     pub node_port_addresses: Option<Vec<IpNet>>,
+    /// Whether the primary addresses serve node ports beside those networks.
+    pub node_ports_also_on_primary: bool,
     /// Whether pods are masqueraded at cluster IPs too.
     pub masquerade_all: bool,
     /// The bit of the packet mark that asks for masquerading.

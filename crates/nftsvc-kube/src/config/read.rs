@@ -71,9 +71,11 @@ impl ProxyConfig {
     /// If the syntax is bad, the file is over a [limit](crate::limits), it holds no configuration or
     /// several, or values are invalid. The error names every invalid value.
     pub fn read(bytes: &[u8]) -> Result<Self, ReadError> {
-        let mut fields = Fields::default();
-        fields.insert(String::new(), locate(bytes)?);
-        all(fields)
+        let (mut fields, mut notices) = (Fields::default(), Vec::new());
+        fields.insert(String::new(), locate(bytes, &mut notices)?);
+        let mut config = all(fields)?;
+        config.notices.extend(notices);
+        Ok(config)
     }
 
     /// Reads settings that come from flags: paths such as `conntrack.min`, with lists written with
@@ -166,6 +168,8 @@ fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
     let burst = fields.number("clientConnection.burst", ANY);
     let formats = [("text", LogFormat::Text), ("json", LogFormat::Json)];
     let log_format = fields.parse("logging.format", |format| choose(format, &formats));
+    let (node_port_addresses, node_ports_also_on_primary) =
+        node_port_addresses(fields, mode, &mut notices);
     ProxyConfig {
         mode,
         hostname_override: fields.text("hostnameOverride"),
@@ -178,7 +182,8 @@ fn settings(fields: &mut Fields, mode: Mode) -> ProxyConfig {
         burst: burst.filter(|&burst| burst != 0).unwrap_or(10),
         cluster_cidrs,
         detect_local,
-        node_port_addresses: node_port_addresses(fields, mode, &mut notices),
+        node_port_addresses,
+        node_ports_also_on_primary,
         masquerade_all,
         masquerade_bit: bit.unwrap_or(14),
         sync_period,
@@ -267,11 +272,12 @@ fn detect_local(fields: &mut Fields) -> DetectLocal {
     chosen.unwrap_or(DetectLocal::ClusterCidr)
 }
 
+/// The networks, and whether `primary` stands beside them.
 fn node_port_addresses(
     fields: &mut Fields,
     mode: Mode,
     notices: &mut Vec<Notice>,
-) -> Option<Vec<IpNet>> {
+) -> (Option<Vec<IpNet>>, bool) {
     const PATH: &str = "nodePortAddresses";
     let mut texts = fields.list(PATH);
     let mut keyword = |word: &str| texts.extract_if(.., |text| text == word).count() > 0;
@@ -282,9 +288,6 @@ fn node_port_addresses(
             notices,
             "nodePortAddresses: loopback never serves node ports",
         );
-    }
-    if primary && !cidrs.is_empty() {
-        fields.refuse(PATH, "primary cannot be combined with CIDRs");
     }
     if all {
         cidrs = VERSIONS.map(everything).into();
@@ -301,7 +304,9 @@ fn node_port_addresses(
     if mode == Mode::Iptables && allowed && included {
         unlike(mode, "node ports are not served on 127.0.0.1", notices);
     }
-    (!cidrs.is_empty() || (localhost && !primary)).then_some(cidrs)
+    let both = primary && !cidrs.is_empty();
+    let networks = (!cidrs.is_empty() || (localhost && !primary)).then_some(cidrs);
+    (networks, both)
 }
 
 fn unlike(mode: Mode, change: &str, notices: &mut Vec<Notice>) {

@@ -131,10 +131,7 @@ fn invalid_values_are_refused_by_name() {
             "needs detectLocal.bridgeInterface",
         ),
         ("detectLocalMode: nodecidr", "detectLocalMode"),
-        (
-            "nodePortAddresses: [primary, 10.0.0.0/8]",
-            "primary cannot be combined",
-        ),
+        ("nodePortAddresses: [primary, eth0]", "nodePortAddresses"),
         (
             "bindAddress: eth0\noomScoreAdj: 1001",
             "is not an IP address; oomScoreAdj",
@@ -149,6 +146,24 @@ fn invalid_values_are_refused_by_name() {
     ] {
         assert_has(ProxyConfig::read(text.as_bytes()).unwrap_err(), expected);
     }
+}
+
+#[test]
+fn of_a_key_that_is_given_twice_the_last_counts_with_a_warning() {
+    let text = "kind: KubeProxyConfiguration\nmode: ipvs\nconntrack: {min: 1, maxPerCore: 2}\n\
+                conntrack: {min: 3, min: 4}\nmode: nftables\nclusterCIDR: 10.0.0.0/8\n";
+    let in_config_map = serde_json::json!({"data": {"config.conf": text}}).to_string();
+    for file in [text, &in_config_map] {
+        let config = read(file);
+        assert_eq!(config.mode, Mode::Nftables);
+        let conntrack = config.conntrack;
+        assert_eq!((conntrack.min, conntrack.max_per_core), (4, 32_768));
+        let expected = r#"the key "conntrack" is given twice, at line 4: the last one counts"#;
+        assert_eq!(lines(config.notices), [expected]);
+    }
+    // In a manifest it is a forgotten `---`, which would lose a Service.
+    let error = nftsvc_kube::read_objects(b"kind: Service\nkind: Service").unwrap_err();
+    assert_has(error, r#"the key "kind" is given twice, at line 2"#);
 }
 
 #[test]

@@ -80,6 +80,24 @@ fn a_family_that_is_not_served_raises_no_doubt() {
 }
 
 #[test]
+fn primary_beside_cidrs_adds_the_nodes_addresses_and_opens_no_other_family() {
+    let settings = "nodePortAddresses: [10.0.0.0/8, primary]";
+    let cluster = configured(settings, &[NODE]);
+    let networks = lines(cluster.config().node_port_networks());
+    assert_eq!(
+        networks,
+        ["10.0.0.0/8", "192.168.1.10/32", "fd00:1::10/128"]
+    );
+    assert_eq!(cluster.doubts(), []);
+    let web = service(
+        "clusterIP: 10.96.0.10, ports: [{port: 80, nodePort: 30080}]",
+        "",
+    );
+    let missing = configured(settings, &[&web]).missing_node();
+    assert_has(missing.unwrap(), "has a node port");
+}
+
+#[test]
 fn a_missing_node_matters_only_if_the_result_depends_on_it() {
     let other = NODE.replace("node-a", "node-b");
     let missing = |config, ports: &str, more: &str, endpoint: &str| {
