@@ -10,6 +10,14 @@ pub(crate) const YAML_BYTES: usize = 256 << 20;
 /// Bytes in a configuration file. A ConfigMap holds 1 MiB.
 pub const CONFIG_BYTES: usize = 4 << 20;
 
+/// Bytes in one object from the API server, once decompressed. etcd stores 1.5 MiB by default.
+#[cfg(feature = "watch")]
+pub(crate) const SERVED_OBJECT_BYTES: usize = 64 << 20;
+
+/// Bytes in one list from the API server, once decompressed.
+#[cfg(feature = "watch")]
+pub(crate) const SERVED_LIST_BYTES: usize = FILE_BYTES;
+
 /// ConfigMap values that mention `KubeProxyConfiguration`. Each is parsed with fresh YAML limits.
 pub(crate) const CONFIG_CANDIDATES: usize = 4;
 

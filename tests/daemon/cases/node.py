@@ -140,6 +140,10 @@ class Node:
         lines = (line.rpartition(" ") for line in self.get(10249, "/metrics")[1].splitlines())
         return {name: float(value) for name, _, value in lines if not name.startswith("#")}
 
+    def requests(self) -> float:
+        """How many the proxy has made of the API server."""
+        return sum(value for name, value in self.metrics().items() if name.startswith("rest_client_requests"))
+
     def flows(self, client: str, target: str, protocol: str = "tcp") -> list[Flow]:
         """One for each IP version."""
         name, port = target.split(":")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 
 from netlab import addresses as plan
 from netlab import objects
@@ -20,7 +21,7 @@ async def test_an_outage_changes_nothing_even_if_the_daemon_restarts_in_it(node:
         assert node.get(10256, "/livez")[0] == 200
         assert await first.stop() == 0
         second = node.launch()
-        await second.says("cannot follow", 8)
+        await second.says("cannot follow", 2)
         assert await node.run("nft", "--handle", "list", "ruleset") == rules
         await node.cluster.start()
         await second.says("the rules are in place changed=0")
@@ -30,7 +31,7 @@ async def test_an_outage_changes_nothing_even_if_the_daemon_restarts_in_it(node:
 async def test_a_server_that_restarts_behind_a_partition_is_caught_up_with(node: Node) -> None:
     await node.declare(*OTHER)
     proxy = await node.nftsvc()
-    await eventually(lambda: sum(v for k, v in node.metrics().items() if k.startswith("rest_client_requests")), 8)
+    await eventually(node.requests, 8)
     cut = f"table ip cut {{ chain c {{ type filter hook input priority 0; ip saddr {plan.API_ADDRESS} drop; }}; }}"
     async with node.undisturbed():
         await node.run("nft", "-f", "-", stdin=cut)
@@ -45,6 +46,27 @@ async def test_a_server_that_restarts_behind_a_partition_is_caught_up_with(node:
         await node.reaches("l1", "vip12:80", "r3:8080/client")
         await node.reaches("l1", "vip11:80", "dropped")
     assert "listing Service objects again" in proxy.log()
+
+
+async def test_a_server_that_is_restored_from_a_backup_is_followed_back(node: Node) -> None:
+    data, backup = node.cluster.kubeconfig.with_name("etcd"), node.folder / "backup"
+    node.cluster.stop("etcd")
+    shutil.copytree(data, backup)
+    await node.cluster.start()
+    proxy = await node.nftsvc()
+    # More versions than the server uses up in starting, so that it accepts ours and has nothing to send.
+    for _ in range(30):
+        await node.declare("endpoints web r3 ports=8080/tcp")
+        await node.declare("endpoints web r2 ports=8080/tcp")
+    await node.reaches("l1", "vip10:80", "r2:8080/client")
+    node.cluster.stop()
+    shutil.rmtree(data)
+    shutil.move(backup, data)
+    await node.cluster.start()
+    await node.reaches("l1", "vip10:80", "r1:8080/client")
+    assert proxy.log().count("resource version went back") == 1
+    await node.declare("endpoints web r4 ports=8080/tcp")
+    await node.reaches("l1", "vip10:80", "r4:8080/client")
 
 
 async def test_a_killed_daemon_comes_back_to_what_it_missed(node: Node) -> None:

@@ -1,6 +1,7 @@
 //! The fields that we read, borrowed from the input.
 //!
-//! `kind` may come last, so one shape holds the fields of all four kinds.
+//! `kind` may come last, so one shape holds the fields of all four kinds. A new field also needs its
+//! protobuf number in `watch::answer::schema`.
 
 use serde::de::MapAccess;
 

@@ -1,37 +1,36 @@
 //! Lists one kind, watches it from there, and starts over when it must.
+//!
+//! A list is what costs the server, so we list only where client-go's reflector would too.
 
 use std::collections::HashSet;
-use std::mem::replace;
+use std::mem::{replace, take};
 use std::panic::AssertUnwindSafe;
-use std::time::{Duration, Instant};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::FutureExt;
-use kube::core::params::{ListParams, VersionMatch, WatchParams};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
-use tower::BoxError;
+use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{debug, info, warn};
 
-use super::client::{Client, describe};
-use super::stream::{Change, Item, Sink, Status, Stream};
-use crate::cluster::Cluster;
+use super::answer::{Change, Item, Malformed, Sink, Status, retry_after};
+use super::client::{Client, Unreachable};
+use super::error::{BoxError, Result, describe};
+use super::history::History;
+use super::pauses::Pauses;
+use super::query::{ANY_VERSION, Query};
 use crate::object::{Kind, Object};
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// Jitter makes each pause up to twice as long, so that nodes do not all return at once after an outage.
-const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_millis(100))
-    .with_max_delay(Duration::from_secs(LONGEST_PAUSE.as_secs() / 2))
-    .with_jitter()
-    .without_max_times();
-/// A watch that lasted this long starts the pauses over, even if it ended in an error.
-const STEADY: Duration = Duration::from_secs(5);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
-/// Longer than any watch that we ask for.
-const BODY_TIMEOUT: Duration = Duration::from_secs(320);
-/// The resource version that lets the server answer from its cache, as it does kube-proxy's first lists.
-const ANY_VERSION: &str = "0";
+/// In seconds. client-go asks for 300 to 600.
+const WATCH_LENGTH: std::ops::Range<u64> = 600..900;
+/// How far from the length that we asked for the server may end a watch.
+const WATCH_LEEWAY: Duration = Duration::from_secs(30);
+/// A watch that ends sooner counts as a failure, so that a broken server is not asked in a loop.
+const SHORTEST_WATCH: Duration = Duration::from_secs(1);
+/// A server that has restarted refuses an old version at once. A longer silence makes us doubt it.
+const DOUBTFUL_SILENCE: Duration = Duration::from_secs(2);
+const LIST_TIMEOUT: Duration = Duration::from_mins(5);
 
 type Ids = HashSet<Box<str>, foldhash::fast::RandomState>;
 
@@ -45,160 +44,213 @@ pub(super) enum Event {
     Unavailable(Kind),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    ListCached,
+    /// The cache cannot serve our version.
+    ListNewest,
+    Watch,
+    /// The last watch ended early, so the next may reach another server.
+    Resume,
+}
+
 pub(super) struct Follower {
     kind: Kind,
+    query: Query,
     client: Client,
-    resource: kube::core::Request,
-    selectors: ListParams,
+    history: Arc<History>,
     events: mpsc::Sender<Event>,
-    /// The newest that we have seen. Empty makes the next list ask for the server's newest.
+    step: Step,
+    /// The last that we have seen.
     resource_version: String,
-    must_list: bool,
     listed: Ids,
+    pauses: Pauses,
+    /// While the server does not offer the kind.
+    absence: Option<Pauses>,
 }
 
 impl Follower {
-    pub fn new(kind: Kind, cluster: &Cluster, client: Client, events: mpsc::Sender<Event>) -> Self {
-        let resource = kube::core::Request::new(match kind {
-            Kind::Node => "/api/v1/nodes",
-            Kind::ServiceCidr => "/apis/networking.k8s.io/v1/servicecidrs",
-            Kind::Service => "/api/v1/services",
-            Kind::EndpointSlice => "/apis/discovery.k8s.io/v1/endpointslices",
-        });
-        let selectors = ListParams {
-            label_selector: Some(cluster.label_selector(kind)).filter(|labels| !labels.is_empty()),
-            field_selector: (kind == Kind::Node)
-                .then(|| format!("metadata.name={}", cluster.node_name())),
-            ..ListParams::default()
-        };
+    pub fn new(
+        kind: Kind,
+        query: Query,
+        client: Client,
+        history: Arc<History>,
+        events: mpsc::Sender<Event>,
+    ) -> Self {
         Self {
             kind,
+            query,
             client,
-            resource,
-            selectors,
+            history,
             events,
+            step: Step::ListCached,
             resource_version: ANY_VERSION.into(),
-            must_list: true,
             listed: Ids::default(),
+            pauses: Pauses::of_requests(),
+            absence: None,
         }
     }
 
     /// Never returns, whatever fails or panics.
     pub async fn run(mut self) {
-        let (kind, mut pauses) = (self.kind, PAUSES.build());
-        let (mut unavailable, mut expired) = (false, false);
+        let mut restores = self.history.restores();
         loop {
-            let start = Instant::now();
-            let result = AssertUnwindSafe(self.follow()).catch_unwind().await;
-            let result = result.unwrap_or_else(|_| {
-                // Our resource version may be past an event that was never delivered.
-                self.must_list = true;
-                Err("the task panicked".into())
-            });
-            let steady = !self.must_list && start.elapsed() > STEADY;
-            if steady {
-                (pauses, expired) = (PAUSES.build(), false);
-            }
-            let mut wait = pauses.next().unwrap_or(LONGEST_PAUSE);
-            if let Err(error) = result {
-                let status = error.downcast_ref::<Status>();
-                match status.map(|status| status.code) {
-                    // Permissions are checked first, so an unknown kind can give 403 too.
-                    Some(403 | 404) if kind == Kind::ServiceCidr => {
-                        if !replace(&mut unavailable, true) {
-                            warn!("going on without ServiceCIDRs until there are any: {error}");
-                        }
-                        self.send(Event::Unavailable(kind)).await;
-                    }
-                    // Our resource version is too old (410), or newer than the server's (504).
-                    Some(410 | 504) => {
-                        info!("listing {kind} objects again: {error}");
-                        // This is the usual first answer after an outage, so do not wait long.
-                        if !replace(&mut expired, true) {
-                            wait = PAUSES.build().next().unwrap_or(wait);
-                        }
-                        if replace(&mut self.must_list, true) {
-                            self.resource_version.clear();
-                        }
-                    }
-                    _ => {
-                        let cause = describe(&*error);
-                        warn!("cannot follow {kind} objects, and will try again: {cause}");
-                        // A new watch would be sent the same malformed event. A list gets past it.
-                        self.must_list |= error.is::<serde_json::Error>();
-                    }
+            let next_try = tokio::select! {
+                biased;
+                _ = restores.changed() => {
+                    (self.step, self.resource_version) = (Step::ListNewest, ANY_VERSION.into());
+                    self.pauses.next_try(Duration::ZERO)
                 }
-                let asked = status.map_or(0, |status| status.details.retry_after_seconds);
-                let asked = Duration::from_secs(asked).min(LONGEST_PAUSE);
-                wait = wait.max(asked.mul_f32(1.0 + fastrand::f32()));
-            } else if steady {
-                // The server ends every watch after the time that we asked for.
-                wait = Duration::ZERO;
-            }
-            sleep(wait).await;
-            self.client.renew().await;
-        }
-    }
-
-    async fn follow(&mut self) -> Result<(), BoxError> {
-        let late = |_| "the answer did not end in time";
-        if self.must_list {
-            let listed = timeout(BODY_TIMEOUT, self.list()).await;
-            listed.map_err(late)??;
-            self.must_list = false;
-        }
-        let watched = timeout(BODY_TIMEOUT, self.watch()).await;
-        watched.map_err(late)?
-    }
-
-    async fn list(&mut self) -> Result<(), BoxError> {
-        let mut page = self.selectors.clone().limit(500);
-        // With a limit, kube leaves out resource version 0, and the list would bypass the server's cache.
-        page.limit.take_if(|_| self.resource_version == ANY_VERSION);
-        if !self.resource_version.is_empty() {
-            page = page
-                .at(&self.resource_version)
-                .matching(VersionMatch::NotOlderThan);
-        }
-        self.listed.clear();
-        loop {
-            let mut stream = get(&self.client, self.resource.list(&page)?).await?;
-            let metadata = stream.list(self.kind, self).await?;
-            let Some(token) = metadata.r#continue.filter(|token| !token.is_empty()) else {
-                self.resource_version = metadata.resource_version;
-                break;
+                next_try = self.take_step() => next_try,
             };
-            page = self.selectors.clone().limit(500).continue_token(&token);
+            // A timer would cost a start a millisecond for each step.
+            if next_try > Instant::now() {
+                sleep_until(next_try).await;
+            }
         }
-        let listed = std::mem::take(&mut self.listed);
+    }
+
+    /// Returns the time for the next one.
+    async fn take_step(&mut self) -> Instant {
+        let step = async {
+            match self.step {
+                Step::ListCached | Step::ListNewest => {
+                    let listed = timeout(LIST_TIMEOUT, self.list()).await;
+                    listed.map_err(|_| "the list did not end in time")?
+                }
+                Step::Watch | Step::Resume => self.watch().await,
+            }
+        };
+        let result = AssertUnwindSafe(step).catch_unwind().await;
+        let result = result.unwrap_or_else(|_| {
+            // Our resource version may be past an event that was never delivered.
+            self.step = Step::ListCached;
+            Err("the task panicked".into())
+        });
+        match result {
+            Ok(()) => Instant::now(),
+            Err(error) => self.recover(error).await,
+        }
+    }
+
+    async fn recover(&mut self, error: BoxError) -> Instant {
+        let (kind, asked) = (self.kind, retry_after(&error));
+        let was_watching = matches!(self.step, Step::Watch | Step::Resume);
+        match error.downcast_ref::<Status>() {
+            // Permissions are checked first, so an unknown kind can give 403 too.
+            Some(status) if matches!(status.code, 403 | 404) && kind == Kind::ServiceCidr => {
+                self.send(Event::Unavailable(kind)).await;
+                let absence = self.absence.get_or_insert_with(|| {
+                    warn!("going on without ServiceCIDRs until there are any: {error}");
+                    Pauses::of_absent_kind()
+                });
+                return absence.next_try(asked);
+            }
+            Some(status) if status.code == 400 && self.query.simplify() => return Instant::now(),
+            Some(status) if status.refuses_version() => {
+                info!("listing {kind} objects again: {error}");
+                self.step = match was_watching {
+                    true => Step::ListCached,
+                    false => Step::ListNewest,
+                };
+            }
+            _ => {
+                let cause = describe(&*error);
+                warn!("cannot follow {kind} objects, and will try again: {cause}");
+                // The client makes the pauses between attempts to connect, for all kinds at once.
+                if error.is::<Unreachable>() {
+                    return Instant::now();
+                }
+                // A new watch would be sent the same event. A list gets past it.
+                if was_watching && error.is::<Malformed>() {
+                    self.step = Step::ListCached;
+                }
+            }
+        }
+        self.pauses.next_try(asked)
+    }
+
+    async fn list(&mut self) -> Result<()> {
+        let mut path = match self.step {
+            Step::ListNewest => self.query.newest(),
+            _ => self.query.cached(&self.resource_version),
+        };
+        self.listed.clear();
+        let version = loop {
+            let answer = self.client.get(&path).await?;
+            let page = answer.list(self.kind, self).await?;
+            match page.r#continue.filter(|token| !token.is_empty()) {
+                Some(token) => path = self.query.next_page(&token),
+                None => break page.resource_version,
+            }
+        };
+        let listed = take(&mut self.listed);
         debug!(objects = listed.len(), "listed {} objects", self.kind);
+        self.advance(&version);
         self.send(Event::Listed(self.kind, listed)).await;
+        (self.step, self.absence) = (Step::Watch, None);
         Ok(())
     }
 
-    async fn watch(&mut self) -> Result<(), BoxError> {
-        let params = WatchParams {
-            label_selector: self.selectors.label_selector.clone(),
-            field_selector: self.selectors.field_selector.clone(),
-            timeout: Some(fastrand::u32(200..290)),
-            ..WatchParams::default()
+    async fn watch(&mut self) -> Result<()> {
+        let mut is_doubtful = replace(&mut self.step, Step::Resume) == Step::Resume;
+        let length = Duration::from_secs(fastrand::u64(WATCH_LENGTH));
+        let path = self.query.watch(&self.resource_version, length);
+        let mut answer = self.client.get(&path).await?;
+        let start = Instant::now();
+        self.absence = None;
+        let events = async {
+            loop {
+                let mut next = pin!(answer.event(self.kind));
+                let event = match take(&mut is_doubtful) {
+                    true => timeout(DOUBTFUL_SILENCE, &mut next).await.ok(),
+                    false => Some(next.as_mut().await),
+                };
+                let event = match event {
+                    Some(event) => event,
+                    None => {
+                        self.history.doubt(start);
+                        next.await
+                    }
+                };
+                match event? {
+                    Some((change, item)) => self.apply(change, item).await,
+                    None => return Ok(()),
+                }
+            }
         };
-        let mut stream = get(
-            &self.client,
-            self.resource.watch(&params, &self.resource_version)?,
-        )
-        .await?;
-        while let Some((change, item)) = stream.event(self.kind).await? {
-            if !item.resource_version().is_empty() {
-                self.resource_version = item.resource_version().into();
+        let ended: Result<()> = (timeout(length + WATCH_LEEWAY, events).await)
+            .unwrap_or_else(|_| Err("the watch did not end in time".into()));
+        let lasted = start.elapsed();
+        match ended {
+            Ok(()) if lasted < SHORTEST_WATCH => return Err("the watch ended at once".into()),
+            Ok(()) if lasted + WATCH_LEEWAY > length => self.step = Step::Watch,
+            Ok(()) => {}
+            // As in client-go, a connection that breaks is no reason to pause.
+            Err(error) if lasted >= SHORTEST_WATCH && error.is::<hyper::Error>() => {
+                let cause = describe(&*error);
+                info!("the watch of {} objects broke: {cause}", self.kind);
             }
-            match change {
-                Change::Put => self.put(item).await,
-                Change::Delete => self.send(Event::Delete(self.kind, item.id().into())).await,
-                Change::Bookmark => {}
-            }
+            Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    async fn apply(&mut self, change: Change, item: Item) {
+        self.advance(item.resource_version());
+        match change {
+            Change::Put => self.put(item).await,
+            Change::Delete => self.send(Event::Delete(self.kind, item.id().into())).await,
+            Change::Bookmark => {}
+        }
+    }
+
+    fn advance(&mut self, version: &str) {
+        self.client.heard();
+        if !version.is_empty() {
+            self.history.advance(&self.resource_version, version);
+            version.clone_into(&mut self.resource_version);
+        }
     }
 
     async fn put(&self, item: Item) {
@@ -222,18 +274,4 @@ impl Sink for Follower {
         self.listed.insert(item.id().into());
         self.put(item).await;
     }
-}
-
-async fn get(client: &Client, request: http::Request<Vec<u8>>) -> Result<Stream, BoxError> {
-    let response = timeout(ANSWER_TIMEOUT, client.send(request)).await;
-    let response = response.map_err(|_| "the server did not answer in time")??;
-    let code = response.status();
-    let mut stream = Stream::new(response.into_body());
-    if code.is_success() {
-        return Ok(stream);
-    }
-    // A proxy in front of the server may send a body that is no Status.
-    let mut status: Status = stream.value().await.unwrap_or_default();
-    status.code = code.as_u16();
-    Err(status.into())
 }

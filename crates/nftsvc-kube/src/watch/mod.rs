@@ -1,4 +1,4 @@
-//! Keeps a [`Cluster`] in step with the API server. It needs a [feature](#features), and a tokio
+//! Keeps a [`Cluster`] in step with the API server. It needs the feature `watch`, and a tokio
 //! runtime with I/O and time enabled.
 //!
 //! ```no_run
@@ -27,45 +27,52 @@
 //! }
 //! # }
 //! ```
-//!
-//! # Features
-//!
-//! The client is the `kube` crate, which builds only with exactly one version feature of
-//! `k8s-openapi`. No type of either is in this API, so any version will do.
-//!
-//! - `watch-standalone` chooses one. Use it unless your program has `k8s-openapi` too.
-//! - `watch` leaves the choice to you. Use it if the build says that two versions are enabled.
 
+mod answer;
 mod client;
+mod error;
 mod follow;
-mod stream;
+mod history;
+mod pauses;
+mod query;
+mod server;
 #[cfg(test)]
 mod tests;
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout_at};
 
 use crate::cluster::Cluster;
 use crate::object::Kind;
-pub use client::{ApiServer, ConnectError, Request};
+use client::Client;
 use follow::{Event, Follower};
+use history::History;
+use query::Query;
+pub use server::{ApiServer, ConnectError, Request};
 
 /// How long `update` goes on collecting events that keep arriving, before it returns.
 const LONGEST_GATHERING: Duration = Duration::from_millis(10);
+/// How long the first update waits for ServiceCIDRs once it has all else. They only add a rule that
+/// drops, but going without would take that rule out of the tables that a restart adopts.
+const SERVICE_CIDR_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Lists and watches our Node, the ServiceCIDRs, the Services and the EndpointSlices.
 ///
-/// It outlasts outages, expired resource versions, new credentials, a cluster without ServiceCIDRs,
-/// objects that cannot be decoded and a panic in a watch, and logs them through `tracing`. None of
-/// them takes anything out of the [`Cluster`]. Dropping it ends the watches.
+/// It outlasts outages, expired resource versions, a restore of etcd, new credentials, a cluster
+/// without ServiceCIDRs, objects that cannot be decoded and a panic in a watch, and logs them through
+/// `tracing`. No failure takes anything out of the [`Cluster`]. Dropping it ends the watches.
 #[derive(Debug)]
 pub struct Watcher {
     events: mpsc::Receiver<Event>,
     unlisted: Vec<Kind>,
+    /// Since when only the ServiceCIDRs have been unlisted.
+    nearly_listed: Option<Instant>,
     update: Option<Update>,
-    _followers: JoinSet<()>,
+    _tasks: JoinSet<()>,
 }
 
 /// What [`Watcher::update`] did.
@@ -93,29 +100,41 @@ impl Watcher {
     ///
     /// Outside a tokio runtime.
     pub async fn start(server: ApiServer, cluster: &Cluster) -> Result<Self, ConnectError> {
-        let client = server.connect().await?;
+        let (client, history) = (Client::new(server)?, Arc::new(History::new()));
         let (sender, events) = mpsc::channel(256);
-        let mut followers = JoinSet::new();
+        let mut tasks = JoinSet::new();
+        tasks.spawn((history.clone()).guard(client.clone(), Query::of_nothing(cluster)));
         for kind in Kind::ALL {
-            let follower = Follower::new(kind, cluster, client.clone(), sender.clone());
-            followers.spawn(follower.run());
+            let (query, client) = (Query::new(kind, cluster), client.clone());
+            tasks.spawn(Follower::new(kind, query, client, history.clone(), sender.clone()).run());
         }
         Ok(Self {
             events,
             unlisted: Kind::ALL.into(),
+            nearly_listed: None,
             update: None,
-            _followers: followers,
+            _tasks: tasks,
         })
     }
 
     /// Waits for a change, and puts it into `cluster` with all others that have arrived.
     ///
     /// The first call returns only when every first list is complete, so what is built after any
-    /// call is a whole cluster. It is cancel safe. The cluster's
-    /// [notices](Cluster::take_notices) are taken, and logged.
+    /// call is a whole cluster. Only the ServiceCIDRs may come later, if their list fails or is slow.
+    /// It is cancel safe. The cluster's [notices](Cluster::take_notices) are taken, and logged.
     pub async fn update(&mut self, cluster: &mut Cluster) -> Update {
         while self.update.is_none() || !self.unlisted.is_empty() {
-            match self.events.recv().await {
+            let event = if self.unlisted == [Kind::ServiceCidr] {
+                let since = *self.nearly_listed.get_or_insert_with(Instant::now);
+                let event = timeout_at(since + SERVICE_CIDR_PATIENCE, self.events.recv()).await;
+                event.unwrap_or_else(|_| {
+                    tracing::warn!("going on without ServiceCIDRs until they can be listed");
+                    Some(Event::Unavailable(Kind::ServiceCidr))
+                })
+            } else {
+                self.events.recv().await
+            };
+            match event {
                 Some(event) => self.apply(event, cluster),
                 None => {
                     tracing::error!(
