@@ -7,6 +7,7 @@ metadata:
   labels:
     k8s-app: nftsvc
 spec:
+  minReadySeconds: 5
   selector:
     matchLabels:
       k8s-app: nftsvc
@@ -41,6 +42,13 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+          # A rollout goes on to the next node only once this one follows the cluster.
+          readinessProbe:
+            httpGet:
+              host: 127.0.0.1
+              port: 10256
+              path: /readyz
+            periodSeconds: 2
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -49,7 +49,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let words = std::env::args_os();
+    #[cfg(feature = "daemon")]
+    let words = run::arguments::normalize(words);
+    let result = match Command::parse_from(words) {
         Command::Apply(command) => command.run(),
         Command::Render(command) => command.run(),
         Command::Explain(command) => command.run(),

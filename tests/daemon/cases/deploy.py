@@ -41,16 +41,24 @@ async def request(node: Node, method: str, path: str, body: Json | str | None = 
     return await asyncio.to_thread(node.cluster.api.request, method, path, body)
 
 
+def passes(node: Node, probe: Json) -> bool:
+    """Whether it is the probe that a daemon passes only once it has synced, and this one does."""
+    get = probe["httpGet"]
+    return bool(get["path"] == "/readyz" and node.get(get["port"], get["path"], get["host"])[0] == 200)
+
+
 class Container:
     """The image's files, and what a kubelet adds to them. The first volume has `files`."""
 
     def __init__(self, node: Node, spec: Json, files: dict[str, str]) -> None:
         self.node, self.root = node, node.folder / "root"
         self.command = [word.replace("$(NODE_NAME)", plan.NODE_NAME) for word in spec["command"]]
-        volume, binary = self.root / spec["volumeMounts"][0]["mountPath"][1:], self.root / self.command[0][1:]
+        volume, binary = self.root / spec["volumeMounts"][0]["mountPath"][1:], self.root / "usr/local/bin/nftsvc"
         for folder in (self.root / SECRETS, volume, binary.parent, self.root / "proc", self.root / "etc"):
             folder.mkdir(parents=True)
         shutil.copy(os.environ["NFTSVC_STATIC"], binary)
+        target, link = re.findall(r"ln -s (\S+) /image/(\S+)", (DEPLOY / "Containerfile").read_text())[0]
+        (self.root / link).symlink_to(target)
         shutil.copy(node.cluster.kubeconfig.with_name("apiserver.crt"), self.root / SECRETS / "ca.crt")
         (self.root / SECRETS / "namespace").write_text("kube-system")
         (self.root / "etc/hosts").write_text(f"{plan.API_ADDRESS} kubernetes\n")
@@ -89,6 +97,7 @@ async def test_the_daemonset_works_in_an_empty_root_with_its_own_permissions(nod
     await node.declare("endpoints web r2 ports=8080/tcp")
     await node.reaches("l1", "vip10:80", "r2:8080/client")
     await eventually(lambda: [v for k, v in node.metrics().items() if k.startswith("rest_client_requests")], [8])
+    assert passes(node, spec["readinessProbe"])
     assert not re.search("WARN|ERROR", proxy.log())
 
     # A new account makes the old token worthless.
@@ -104,7 +113,7 @@ async def test_the_daemonset_works_in_an_empty_root_with_its_own_permissions(nod
     await proxy.says("the rules stay in place")
 
 
-async def test_the_manuals_command_works_with_what_kubeadm_installs(node: Node) -> None:
+async def test_the_manuals_patch_works_with_what_kubeadm_installs(node: Node) -> None:
     documents = [
         {
             "kind": "InitConfiguration",
@@ -126,10 +135,10 @@ async def test_the_manuals_command_works_with_what_kubeadm_installs(node: Node) 
     pod = (await request(node, "GET", COLLECTIONS["DaemonSet"] + "/kube-proxy"))["spec"]["template"]["spec"]
     files = (await request(node, "GET", "/api/v1/namespaces/kube-system/configmaps/kube-proxy"))["data"]
     manual = (DEPLOY.parent / "docs/kube-proxy.md").read_text()
-    command = re.findall(r'[^\s",]+', re.findall(r"command: \[([^]]*)\]", manual)[0])
-    (spec,) = pod["containers"]
-    assert command[2:] == spec["command"][1:]
-    container = Container(node, spec | {"command": command}, files)
+    patch = json.loads(re.findall("--patch '([^']*)'", manual)[0])
+    (spec,), (changes,) = pod["containers"], patch["spec"]["template"]["spec"]["containers"]
+    assert changes["name"] == spec["name"]
+    container = Container(node, spec | changes, files)
     await container.issue_token(pod["serviceAccountName"])
     # Its pod is privileged, but kubeadm's conntrack limit is the whole machine's and must not be set.
     proxy = container.start(["NET_ADMIN"])
@@ -138,5 +147,6 @@ async def test_the_manuals_command_works_with_what_kubeadm_installs(node: Node) 
     await node.reaches("l1", "vip10:80", "r2:8080/client")
     assert await node.outcomes("l1", "vip20:80") == {"dropped"}
     assert [node.get(10256, "/healthz")[0], node.get(10249, "/metrics")[0]] == [200, 200]
+    assert passes(node, changes["readinessProbe"])
     complaints = re.findall("(?:WARN|ERROR) (.*)", proxy.log())
     assert [line for line in complaints if not re.match("unlike in iptables mode|.*cannot set /", line)] == []

@@ -58,6 +58,30 @@ async def test_metrics_have_kube_proxys_names_types_labels_and_counts(node: Node
     await eventually(lambda: sum(value for name, value in node.metrics().items() if "no_local" in name), 0)
 
 
+async def test_a_daemon_that_has_not_heard_from_the_server_says_so(node: Node) -> None:
+    def answers() -> list[int]:
+        return [node.get(10256, path)[0] for path in ("/livez", "/healthz", "/readyz")]
+
+    def last_updated() -> set[str]:
+        return set(re.findall(r'"lastUpdated":"(\d+)', node.get(10256, "/healthz")[1]))
+
+    def silence() -> float:
+        return node.metrics()["nftsvc_api_server_silence_seconds"]
+
+    lost = node.launch("--master=https://127.0.0.1:1")
+    await lost.says("cannot connect to 127.0.0.1:1")
+    await eventually(answers, [200, 200, 503])
+    assert last_updated() == {"0001"}
+    await eventually(lambda: silence() > 1, True)
+    await lost.stop()
+
+    await node.nftsvc()
+    assert answers() == [200] * 3 and "0001" not in last_updated()
+    await eventually(lambda: silence() > 1, True)
+    await node.declare("endpoints web r2 ports=8080/tcp")
+    await eventually(lambda: silence() < 1, True)
+
+
 async def test_idle_slow_and_rude_clients_hold_nothing_up(node: Node) -> None:
     await node.declare("service local type=LoadBalancer ip=vip11 etp=Local health=30100", "endpoints local l1")
     # Far fewer descriptors than there will be clients.

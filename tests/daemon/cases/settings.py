@@ -52,15 +52,52 @@ async def test_flags_do_for_a_file_and_set_only_the_sysctls_that_they_name(node:
     assert await sysctls() - before == {f"nf_conntrack_{setting}" for setting in changed}
 
 
-async def test_a_new_configuration_is_taken_up_unless_it_is_invalid(node: Node) -> None:
-    path = node.config()
-    proxy = await node.nftsvc()
+async def test_an_edited_configuration_is_taken_up_unless_it_is_invalid(node: Node) -> None:
+    # The name must survive the restart, as it stands for `run`.
+    path, program = node.config(), node.folder / "kube-proxy"
+    program.symlink_to(str(shutil.which("nftsvc")))
+    proxy = node.start(str(program), f"--config={path}")
+    await proxy.says("the rules are in place")
     async with node.undisturbed():
         shutil.move(node.config("nftables.masqueradeBit=99"), path)
         await proxy.says("keeping the configuration")
     shutil.move(node.config("nftables.masqueradeAll=true"), path)
     await node.reaches("l1", "vip10:80", "r1:8080/masq")
     assert proxy.status() is None
+
+
+async def test_an_update_of_a_mounted_config_map_waits_for_a_restart(node: Node) -> None:
+    volume = node.folder / "volume"
+
+    def publish(version: str, kubeconfig: str, *settings: str) -> None:
+        """As a kubelet does."""
+        (volume / version).mkdir(parents=True)
+        (volume / version / "kubeconfig").write_text(kubeconfig)
+        shutil.move(
+            node.config(f"clientConnection.kubeconfig={volume}/kubeconfig", *settings), volume / version / "config"
+        )
+        (volume / "..new").symlink_to(version)
+        (volume / "..new").rename(volume / "..data")
+
+    good = node.cluster.kubeconfig.read_text()
+    publish("..1", good)
+    for name in ("config", "kubeconfig"):
+        (volume / name).symlink_to(f"..data/{name}")
+    command = ["nftsvc", "run", f"--config={volume}/config"]
+    proxy = node.start(*command)
+    await proxy.says("the rules are in place")
+    async with node.undisturbed():
+        publish("..2", good.replace(plan.API_ADDRESS, "127.0.0.1"), "nftables.masqueradeAll=true")
+        shutil.rmtree(volume / "..1")
+        await proxy.says("the mounted configuration has changed, and waits for a restart")
+        await proxy.says("the kubeconfig has changed, and waits for a restart")
+    await node.declare("endpoints web r2 ports=8080/tcp")
+    await node.reaches("l1", "vip10:80", "r2:8080/client")
+
+    publish("..3", good, "nftables.masqueradeAll=true")
+    await proxy.stop()
+    node.start(*command)
+    await node.reaches("l1", "vip10:80", "r2:8080/masq")
 
 
 async def test_a_node_that_is_missing_is_told_of_before_a_service_needs_it(node: Node) -> None:

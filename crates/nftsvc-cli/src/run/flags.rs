@@ -136,7 +136,10 @@ impl Flags {
     /// It asks for a file and an exit, so to ignore it would start a proxy that nobody asked for.
     pub fn refuse_unsupported(&self) -> Result<()> {
         let text = "--write-config-to is not supported: use kube-proxy's, whose file we read";
-        ensure!(self.get("write-config-to").is_none(), Misuse(text.into()));
+        ensure!(
+            self.get("write-config-to").is_none_or(str::is_empty),
+            Misuse(text.into())
+        );
         Ok(())
     }
 
@@ -189,6 +192,11 @@ fn switch(arg: Arg) -> Arg {
         .require_equals(true)
         .default_missing_value("true")
         .hide_possible_values(true)
+}
+
+/// Takes only the empty word.
+pub fn nothing(word: &str) -> Result<(), &'static str> {
+    word.is_empty().then_some(()).ok_or("run takes only flags")
 }
 
 /// Makes switches of the actions that we share with kube-proxy.

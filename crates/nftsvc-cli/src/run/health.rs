@@ -9,9 +9,23 @@ use serde_json::{Map, Value, json};
 
 use crate::output::family;
 
+/// Go's zero time.
+const NEVER: &str = "0001-01-01T00:00:00Z";
+
 /// A panic ends the process, so no lock is ever left poisoned.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The questions that the health port answers.
+#[derive(Clone, Copy)]
+pub enum Probe {
+    /// Whether a restart would not help.
+    Livez,
+    /// Whether load balancers should use the node.
+    Healthz,
+    /// Whether a rollout may go on.
+    Readyz,
 }
 
 pub struct Health {
@@ -52,15 +66,19 @@ impl Health {
             .is_none_or(|since| since.elapsed() < self.patience)
     }
 
-    /// The verdict and body of `/livez`, or with the node those of `/healthz`.
-    pub fn report(&self, with_node: bool, versions: &[IpVersion]) -> (bool, Value) {
+    /// The verdict and the body.
+    pub fn report(&self, probe: Probe, versions: &[IpVersion]) -> (bool, Value) {
         let live = self.is_live();
         let State {
             synced, leaving, ..
         } = *lock(&self.state);
-        let good = live && !(with_node && leaving);
+        let good = match probe {
+            Probe::Livez => live,
+            Probe::Healthz => live && !leaving,
+            Probe::Readyz => live && synced.is_some(),
+        };
         let now = Timestamp::now().to_string();
-        let updated = synced.map_or("0001-01-01T00:00:00Z".into(), |time| time.to_string());
+        let updated = synced.map_or(NEVER.into(), |time| time.to_string());
         let status = |&version| {
             (
                 family(version).into(),
@@ -68,13 +86,16 @@ impl Health {
             )
         };
         let mut body = json!({
-            "lastUpdated": if good { &now } else { &updated },
+            // kube-proxy's is the present while all is well, because no change is waiting.
+            "lastUpdated": if good && synced.is_some() { &now } else { &updated },
             "currentTime": now,
             "healthy": live,
             "status": versions.iter().map(status).collect::<Map<_, _>>(),
         });
-        if with_node {
-            body["nodeEligible"] = (!leaving).into();
+        match probe {
+            Probe::Livez => {}
+            Probe::Healthz => body["nodeEligible"] = (!leaving).into(),
+            Probe::Readyz => body["ready"] = good.into(),
         }
         (good, body)
     }
@@ -84,23 +105,37 @@ impl Health {
 mod tests {
     use super::*;
 
+    fn verdicts(health: &Health) -> [bool; 3] {
+        [Probe::Livez, Probe::Healthz, Probe::Readyz].map(|probe| health.report(probe, &[]).0)
+    }
+
     #[test]
     fn only_a_change_that_waits_too_long_is_unhealthy() {
-        let verdicts =
-            |health: &Health| [false, true].map(|with_node| health.report(with_node, &[]).0);
         let impatient = Health::new(Duration::ZERO);
-        assert_eq!(verdicts(&impatient), [true, true]);
+        impatient.synced();
+        assert_eq!(verdicts(&impatient), [true; 3]);
         impatient.queued(true);
-        assert_eq!(verdicts(&impatient), [false, false]);
+        assert_eq!(verdicts(&impatient), [false; 3]);
         assert_eq!(
-            impatient.report(false, &[IpVersion::V4]).1["status"]["IPv4"]["healthy"],
+            impatient.report(Probe::Livez, &[IpVersion::V4]).1["status"]["IPv4"]["healthy"],
             false
         );
         impatient.synced();
-        assert_eq!(verdicts(&impatient), [true, true]);
+        assert_eq!(verdicts(&impatient), [true; 3]);
 
         let patient = Health::new(Duration::MAX);
+        patient.synced();
         patient.queued(false);
-        assert_eq!(verdicts(&patient), [true, false]);
+        assert_eq!(verdicts(&patient), [true, false, true]);
+    }
+
+    #[test]
+    fn before_the_first_sync_it_is_alive_but_neither_ready_nor_updated() {
+        let health = Health::new(Duration::MAX);
+        let updated = || health.report(Probe::Healthz, &[]).1["lastUpdated"].take();
+        assert_eq!(verdicts(&health), [true, true, false]);
+        assert_eq!(updated(), NEVER);
+        health.synced();
+        assert_ne!(updated(), NEVER);
     }
 }

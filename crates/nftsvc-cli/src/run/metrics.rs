@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use nftsvc::{Cleaned, Dataplane, FrontendKind, IpVersion, Report, Route};
 use nftsvc_kube::Kind;
@@ -15,15 +15,18 @@ use prometheus::{
 };
 use rustix::time::{ClockId, clock_gettime};
 
-use super::health::lock;
+use super::health::{Probe, lock};
 use crate::output::family;
 
 pub struct Metrics {
     registry: Registry,
     families: Vec<Family>,
     changes: [(Kind, IntCounter, IntGauge); 2],
-    /// By `/livez` and `/healthz`.
-    probes: [IntCounterVec; 2],
+    /// In the order of [`Probe`].
+    probes: [IntCounterVec; 3],
+    silence: Gauge,
+    /// When the API server was last heard, or else when we started.
+    last_heard: Mutex<Instant>,
     requests: IntCounterVec,
     request_time: HistogramVec,
     cpu: Counter,
@@ -183,7 +186,19 @@ impl Metrics {
                 changes(Kind::Service, "service")?,
                 changes(Kind::EndpointSlice, "endpoint")?,
             ],
-            probes: [probes("proxy_livez_total")?, probes("proxy_healthz_total")?],
+            probes: [
+                probes("proxy_livez_total")?,
+                probes("proxy_healthz_total")?,
+                probes("proxy_readyz_total")?,
+            ],
+            silence: add(
+                registry,
+                Gauge::new(
+                    "nftsvc_api_server_silence_seconds",
+                    "Time since the API server was last heard from.",
+                ),
+            )?,
+            last_heard: Mutex::new(Instant::now()),
             requests: add(
                 registry,
                 IntCounterVec::new(requests, &["code", "host", "method"]),
@@ -214,6 +229,7 @@ impl Metrics {
             .and_then(|pages| pages.parse().ok())
             .unwrap_or_default();
         self.memory.set(pages * rustix::param::page_size() as f64);
+        (self.silence).set(lock(&self.last_heard).elapsed().as_secs_f64());
         let is_served = |label: &LabelPair| {
             label.name() != "ip_family" || served.iter().any(|&it| family(it) == label.value())
         };
@@ -236,8 +252,12 @@ impl Metrics {
             .observe(request.duration().as_secs_f64());
     }
 
-    pub fn probed(&self, with_node: bool, good: bool) {
-        self.probes[usize::from(with_node)]
+    pub fn heard(&self) {
+        *lock(&self.last_heard) = Instant::now();
+    }
+
+    pub fn probed(&self, probe: Probe, good: bool) {
+        self.probes[probe as usize]
             .with_label_values(&[if good { "200" } else { "503" }])
             .inc();
     }

@@ -3,6 +3,7 @@
 //! The main thread watches and commits, so that no change waits for another thread. One more thread
 //! answers HTTP and signals, and what else is slow has a thread of its own.
 
+pub mod arguments;
 mod checks;
 mod flags;
 mod health;
@@ -11,15 +12,18 @@ mod leftovers;
 mod metrics;
 mod pace;
 mod process;
+mod reconfigure;
 mod routes;
 mod statistics;
 mod sync;
 mod tuning;
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 use clap::Args;
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use nftsvc::{Config, Dataplane};
 use nftsvc_kube::watch::{ApiServer, Watcher};
 use nftsvc_kube::{LogFormat, Notice, ProxyConfig, Severity};
@@ -37,7 +41,12 @@ use metrics::Metrics;
 #[command(version, args_override_self = true, mut_args(flags::actions))]
 // A second instance that forgot its table would fight the first one for it.
 #[command(mut_arg("service_proxy_name", |arg| arg.requires("table")))]
+// Templates leave a flag empty to mean that it is not given.
+#[command(mut_arg("config", |arg| arg.value_parser(OsStringValueParser::new().map(PathBuf::from))))]
 pub struct Run {
+    /// What a template leaves of a flag that it does not give.
+    #[arg(hide = true, value_name = "EMPTY", value_parser = flags::nothing)]
+    empty_words: Vec<()>,
     /// The API server's URL, in place of the kubeconfig's.
     #[arg(long, value_name = "URL")]
     master: Option<String>,
@@ -88,7 +97,8 @@ impl Shared {
 }
 
 impl Run {
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(mut self) -> Result<Outcome> {
+        (self.proxy.config).take_if(|path| path.as_os_str().is_empty());
         self.flags.refuse_unsupported()?;
         if self.init_only && self.cleanup {
             bail!(Misuse(
@@ -146,7 +156,7 @@ impl Run {
             Err(error) => tracing::error!("{error:#}"),
             Ok(()) => {}
         }
-        self.restart_when_reconfigured(&config)?;
+        self.follow_files(&config)?;
         let (node, version) = (cluster.node_name(), env!("CARGO_PKG_VERSION"));
         tracing::info!(node, version, "starting");
 
@@ -178,17 +188,22 @@ impl Run {
             .as_ref()
             .map_or_else(ApiServer::in_cluster, ApiServer::kubeconfig);
         let master = self.master.iter().filter(|url| !url.is_empty());
+        let listener = shared.clone();
         master
             .fold(server, ApiServer::url)
+            .on_heard(move || listener.metrics.heard())
             .on_request(move |request| shared.metrics.requested(request))
     }
 
-    fn restart_when_reconfigured(&self, current: &ProxyConfig) -> Result<()> {
-        let Some(path) = self.proxy.config.clone().filter(|path| path.is_file()) else {
+    fn follow_files(&self, current: &ProxyConfig) -> Result<()> {
+        if let Some(path) = &current.kubeconfig {
+            reconfigure::follow_kubeconfig(path)?;
+        }
+        let Some(path) = &self.proxy.config else {
             return Ok(());
         };
         let (run, current) = (self.clone(), current.clone());
-        process::restart_on_change(path, move || {
+        reconfigure::follow_config(path, move || {
             let config = run.config()?;
             if config == current {
                 return Ok(false);

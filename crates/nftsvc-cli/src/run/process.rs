@@ -1,9 +1,7 @@
 //! The process itself: its log, its limits, its threads and its end.
 
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
-use std::time::Duration;
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
@@ -87,39 +85,13 @@ pub fn exit_on_signal() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Starts the process afresh when the file changes and `differs` finds new, valid settings in it.
-///
-/// A mounted ConfigMap changes by a swap of links, which polling sees and a file watch may not.
-pub fn restart_on_change(
-    path: PathBuf,
-    differs: impl Fn() -> Result<bool> + Send + 'static,
-) -> Result<()> {
-    let read = move || {
-        thread::sleep(Duration::from_secs(1));
-        fs::read(&path).ok()
-    };
-    spawn("config", move || {
-        let (mut judged, mut previous) = (None, None);
-        loop {
-            let now = read();
-            // A file that is half written may well be valid, so wait until it is at rest.
-            if now == previous && now != judged {
-                judged.clone_from(&now);
-                if let Err(error) =
-                    differs().and_then(|differs| if differs { restart() } else { Ok(()) })
-                {
-                    tracing::error!("keeping the configuration that is in use: {error:#}");
-                }
-            }
-            previous = now;
-        }
-    })
-}
-
-fn restart() -> Result<()> {
+/// Starts the process afresh, under the name that it was called by.
+pub fn restart() -> Result<()> {
     tracing::info!("the configuration has changed: restarting");
+    let mut words = env::args_os();
     let error = Command::new(env::current_exe()?)
-        .args(env::args_os().skip(1))
+        .arg0(words.next().unwrap_or_default())
+        .args(words)
         .exec();
     Err(error).context("cannot restart")
 }

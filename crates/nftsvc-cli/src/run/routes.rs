@@ -9,6 +9,7 @@ use nftsvc_kube::ProxyConfig;
 use serde_json::{Value, json};
 
 use super::Shared;
+use super::health::Probe;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
@@ -28,6 +29,11 @@ impl Site {
     pub fn metrics(config: &ProxyConfig) -> Self {
         let text =
             |items: &[nftsvc::IpNet]| items.iter().map(ToString::to_string).collect::<Vec<_>>();
+        let networks = config.node_port_addresses.as_deref();
+        let mut node_port_addresses = text(networks.unwrap_or_default());
+        if networks.is_none() || config.node_ports_also_on_primary {
+            node_port_addresses.insert(0, "primary".into());
+        }
         // kube-proxy serves its settings under their names in Go.
         let settings = json!({
             "Mode": "nftables",
@@ -36,7 +42,7 @@ impl Site {
             "HealthzBindAddress": config.healthz_bind_address,
             "MetricsBindAddress": config.metrics_bind_address,
             "DetectLocal": {"ClusterCIDRs": text(&config.cluster_cidrs)},
-            "NodePortAddresses": config.node_port_addresses.as_deref().map_or(vec!["primary".into()], text),
+            "NodePortAddresses": node_port_addresses,
             "Linux": {"MasqueradeAll": config.masquerade_all},
             "NFTables": {"MasqueradeBit": config.masquerade_bit},
             "SyncPeriod": format!("{:?}", config.sync_period),
@@ -51,15 +57,17 @@ impl Site {
 
     pub async fn answer(&self, path: &str, shared: &Shared) -> Response<String> {
         let ok = |kind, body: &str| reply(StatusCode::OK, kind, body.into());
+        let probe = |probe| {
+            let (good, body) = shared
+                .health
+                .report(probe, shared.served().get_ip_versions());
+            shared.metrics.probed(probe, good);
+            verdict(good, &body)
+        };
         match (self, path) {
-            (Self::Health, "/healthz" | "/livez") => {
-                let with_node = path == "/healthz";
-                let (good, body) = shared
-                    .health
-                    .report(with_node, shared.served().get_ip_versions());
-                shared.metrics.probed(with_node, good);
-                verdict(good, &body)
-            }
+            (Self::Health, "/livez") => probe(Probe::Livez),
+            (Self::Health, "/healthz") => probe(Probe::Healthz),
+            (Self::Health, "/readyz") => probe(Probe::Readyz),
             (Self::Metrics(_), "/metrics") => {
                 let served = shared.served();
                 let text = shared.metrics.text(served.get_ip_versions())
