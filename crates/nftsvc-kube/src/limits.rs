@@ -14,6 +14,10 @@ pub const CONFIG_BYTES: usize = 4 << 20;
 #[cfg(feature = "watch")]
 pub(crate) const SERVED_OBJECT_BYTES: usize = 64 << 20;
 
+/// The same in protobuf, where two bytes can stand for a whole entry of a list.
+#[cfg(feature = "watch")]
+pub(crate) const PROTOBUF_OBJECT_BYTES: usize = 8 << 20;
+
 /// Bytes in one list from the API server, once decompressed.
 #[cfg(feature = "watch")]
 pub(crate) const SERVED_LIST_BYTES: usize = FILE_BYTES;

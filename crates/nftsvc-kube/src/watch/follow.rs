@@ -29,7 +29,9 @@ const WATCH_LEEWAY: Duration = Duration::from_secs(30);
 /// A watch that ends sooner counts as a failure, so that a broken server is not asked in a loop.
 const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 /// A server that has restarted refuses an old version at once. A longer silence makes us doubt it.
-const DOUBTFUL_SILENCE: Duration = Duration::from_secs(2);
+const SILENCE_AFTER_A_BREAK: Duration = Duration::from_secs(2);
+/// So does a silence that has outlasted two bookmarks, which come every minute.
+const USUAL_SILENCE: Duration = Duration::from_secs(150);
 const LIST_TIMEOUT: Duration = Duration::from_mins(5);
 
 type Ids = HashSet<Box<str>, foldhash::fast::RandomState>;
@@ -193,23 +195,23 @@ impl Follower {
     }
 
     async fn watch(&mut self) -> Result<()> {
-        let mut is_doubtful = replace(&mut self.step, Step::Resume) == Step::Resume;
+        let mut patience = match replace(&mut self.step, Step::Resume) {
+            Step::Resume => SILENCE_AFTER_A_BREAK,
+            _ => USUAL_SILENCE,
+        };
         let length = Duration::from_secs(fastrand::u64(WATCH_LENGTH));
         let path = self.query.watch(&self.resource_version, length);
         let mut answer = self.client.get(&path).await?;
         let start = Instant::now();
         self.absence = None;
+        self.client.heard();
         let events = async {
             loop {
-                let mut next = pin!(answer.event(self.kind));
-                let event = match take(&mut is_doubtful) {
-                    true => timeout(DOUBTFUL_SILENCE, &mut next).await.ok(),
-                    false => Some(next.as_mut().await),
-                };
-                let event = match event {
-                    Some(event) => event,
-                    None => {
-                        self.history.doubt(start);
+                let (mut next, since) = (pin!(answer.event(self.kind)), Instant::now());
+                let event = match timeout(replace(&mut patience, USUAL_SILENCE), &mut next).await {
+                    Ok(event) => event,
+                    Err(_) => {
+                        self.history.doubt(since);
                         next.await
                     }
                 };

@@ -99,9 +99,9 @@ impl ApiServer {
         }
     }
 
-    /// Calls `observer` whenever the server tells us of the cluster: after a whole list, and after
-    /// each event of a watch. A refusal does not count. In a quiet cluster the server sends a
-    /// bookmark event every minute. It runs on the runtime, and must not block.
+    /// Calls `observer` whenever the server tells us of the cluster: after a whole list, at the start
+    /// of a watch, and after each event. A refusal does not count. In a quiet cluster the server sends
+    /// a bookmark event every minute. It runs on the runtime, and must not block.
     pub fn on_heard(self, observer: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             on_heard: Some(Arc::new(observer)),

@@ -10,8 +10,10 @@ use serde::{Serialize, Serializer};
 
 use crate::object::{Kind, Object, OfKind};
 use crate::watch::error::Result;
+use crate::{ReadError, limits};
 
 pub(super) fn object(kind: Kind, message: &[u8]) -> Result<Object> {
+    ReadError::check_size(message.len(), limits::PROTOBUF_OBJECT_BYTES, "it")?;
     let json = match kind {
         Kind::Node => serde_json::to_string(&Node::decode(message)?),
         Kind::ServiceCidr => serde_json::to_string(&ServiceCidr::decode(message)?),

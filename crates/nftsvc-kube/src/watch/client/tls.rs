@@ -214,3 +214,37 @@ impl Verifier {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// `openssl req -x509 -days 1 -addext subjectAltName=DNS:a`, made at `BEGINNING`.
+    const PEM: &str = "-----BEGIN CERTIFICATE-----
+MIIBezCCASGgAwIBAgIUN5BfF7shBjz6pPhcnYt0RKu9vzAwCgYIKoZIzj0EAwIw
+DDEKMAgGA1UEAwwBYTAeFw0yNjEyMjkwNDQwMzVaFw0yNjEyMzAwNDQwMzVaMAwx
+CjAIBgNVBAMMAWEwWTATBgcqhkjOPQIBBggqhkjOPQMBBwNCAATNZPCWCUNmzVMQ
+9SLDU2gKQUg5x1SznEB4gHxIgeEss1jcu4ZDuY9Gs7eaps/DsrbIUSKjkjRGC/r7
+zYIiQxZzo2EwXzAdBgNVHQ4EFgQUSbnlJpFp87tAw+5Q8u4FXVn+6pkwHwYDVR0j
+BBgwFoAUSbnlJpFp87tAw+5Q8u4FXVn+6pkwDwYDVR0TAQH/BAUwAwEB/zAMBgNV
+HREEBTADggFhMAoGCCqGSM49BAMCA0gAMEUCIQDMQJ0YrjqpYsWT1+J0ckPIo6iy
+HIzTMH50Mz8mXYJvSwIgQE3JQYhodZH+CxU0VNOUBcb9X3NvgdoNrFuSq8vDU8U=
+-----END CERTIFICATE-----";
+    const BEGINNING: u64 = 1_798_519_235;
+
+    #[test]
+    fn a_listed_certificate_is_good_only_between_its_dates() {
+        let certificate = &certificates(PEM.as_bytes())[0];
+        let at = |time| {
+            check_listed(
+                certificate,
+                UnixTime::since_unix_epoch(Duration::from_secs(time)),
+            )
+        };
+        assert_eq!(at(BEGINNING - 1), Err(CertificateError::NotValidYet));
+        assert_eq!([at(BEGINNING), at(BEGINNING + 86_400)], [Ok(()), Ok(())]);
+        assert_eq!(at(BEGINNING + 86_401), Err(CertificateError::Expired));
+    }
+}

@@ -180,6 +180,22 @@ fn a_status_in_protobuf_is_understood() {
 }
 
 #[test]
+fn an_object_that_is_too_large_in_protobuf_stops_no_other() {
+    let good = |name| binary_service(name, 1, b"10.96.0.1");
+    let large = [good("large"), field(15, vec![0; 8 << 20])].concat();
+    let list = gzip(binary_list("ServiceList", &[large, good("small")]));
+    run(async {
+        let mut bench = Bench::new().await;
+        bench
+            .list_nothing(&["nodes", "servicecidrs", "endpointslices"])
+            .await;
+        let call = bench.call("services").await.header(PROTOBUF).header(GZIP);
+        tokio::task::spawn_blocking(|| call.answer(200, list));
+        assert_eq!(bench.update().await, "small:1");
+    });
+}
+
+#[test]
 fn an_answer_over_the_limit_is_refused_without_waiting_for_its_end() {
     let megabyte = gzip(vec![b' '; 1 << 20]);
     let endless = [gzip(r#"{"items":["#), megabyte.repeat(66)].concat();
