@@ -25,9 +25,9 @@ fn normalize_word(word: OsString) -> Option<OsString> {
     };
     let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
     match (name, value) {
-        ("--version", "" | "=true" | "=raw") => Some(name.into()),
+        ("--help" | "--version", "" | "=true" | "=raw") => Some(name.into()),
         // `false`, or a version for kube-proxy to call itself by.
-        ("--version", _) => None,
+        ("--help" | "--version", _) => None,
         _ => Some((name.replace('_', "-") + value).into()),
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use serde_json::Value;
 
 use crate::document::ReadError;
@@ -97,8 +98,7 @@ impl Fields {
     /// Go's notation, such as `1h0m0s` or `1.5s`.
     pub fn duration(&mut self, path: &str) -> Option<Duration> {
         self.parse(path, |text| {
-            let signed = if text == "0" { "0s" } else { text }.parse::<jiff::SignedDuration>();
-            let duration = signed.ok().and_then(|signed| signed.try_into().ok());
+            let duration = go_duration(text).and_then(|signed| signed.try_into().ok());
             duration.ok_or_else(|| format!("{} is not a duration such as 30s", Quoted(text)))
         })
     }
@@ -108,7 +108,7 @@ impl Fields {
         self.duration(path).filter(|period| !period.is_zero())
     }
 
-    /// A list, or text with commas.
+    /// A list, or text with commas. As in Go's flags, an entry may be in quotes.
     pub fn list(&mut self, path: &str) -> Vec<String> {
         let entries = match self.take(path) {
             Some(Value::Array(list)) => list,
@@ -117,7 +117,7 @@ impl Fields {
         let joined: Vec<_> = entries.iter().map(scalar).collect();
         let parts = joined
             .iter()
-            .flat_map(|entry| entry.split(',').map(str::trim));
+            .flat_map(|entry| entry.split(',').map(|part| part.trim().trim_matches('"')));
         parts
             .filter(|part| !part.is_empty())
             .map(Into::into)
@@ -135,6 +135,24 @@ impl Fields {
             return Err(ReadError::new(self.errors.join("; ")));
         }
         Ok(self.values.into_keys().collect())
+    }
+}
+
+/// Go adds up numbers with units, in any order. jiff takes only the largest first, and no `.5s`.
+fn go_duration(text: &str) -> Option<SignedDuration> {
+    let parts =
+        (text.as_bytes()).chunk_by(|a, b| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic());
+    let mut parts = parts.map(|part| match str::from_utf8(part).ok()? {
+        part if part.starts_with('.') => format!("0{part}").parse().ok(),
+        part => part
+            .parse()
+            .ok()
+            .filter(|it: &SignedDuration| !it.is_negative()),
+    });
+    match text {
+        "0" => Some(SignedDuration::ZERO),
+        _ => (text.parse().ok())
+            .or_else(|| parts.try_fold(SignedDuration::ZERO, |sum, part| sum.checked_add(part?))),
     }
 }
 

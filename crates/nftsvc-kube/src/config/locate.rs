@@ -24,6 +24,7 @@ pub(super) fn locate(bytes: &[u8], notices: &mut Vec<Notice>) -> Result<Value, R
     {
         return Ok(only.take());
     }
+    let is_first = documents.first().is_some_and(|first| first["kind"] == KIND);
     let mut seen = Seen::default();
     documents.into_iter().for_each(|it| seen.search(it));
     let (mut found, texts, others) = (seen.found, seen.texts, seen.others);
@@ -40,6 +41,12 @@ pub(super) fn locate(bytes: &[u8], notices: &mut Vec<Notice>) -> Result<Value, R
     let others = some_of(others.iter().map(String::as_str));
     Err(ReadError::new(match found.len() {
         1 => return Ok(found.remove(0)),
+        // kube-proxy reads no further than the first document.
+        count if is_first => {
+            let text = format_args!("there are {count} of {KIND}, and the first one counts");
+            notices.push(Notice::warning(text));
+            return Ok(found.remove(0));
+        }
         0 if others.is_empty() => format!("there is no {KIND}"),
         0 => format!("there is no {KIND}, only {others}"),
         count => format!("there are {count} of {KIND}: keep one"),

@@ -231,7 +231,17 @@ fn listener(fields: &mut Fields, path: &str, default: SocketAddr) -> Option<Sock
         let bare = parse_ip(text.trim_matches(['[', ']'])).map(|ip| (ip, default.port()).into());
         let quoted = Quoted(text);
         let cause = |_| format!("{quoted} is not an IP address with an optional port");
-        text.parse().or(bare).map_err(cause)
+        // Go takes leading zeros, which `SocketAddr` does not.
+        let (host, port) = text.rsplit_once(':').unwrap_or_default();
+        let sloppy = parse_ip(host)
+            .ok()
+            .filter(IpAddr::is_ipv4)
+            .zip(port.parse::<u16>().ok());
+        (text
+            .parse()
+            .or(bare)
+            .or_else(|error| sloppy.map(Into::into).ok_or(error)))
+        .map_err(cause)
     });
     Some(given.unwrap_or(default)).filter(|address| address.port() != 0)
 }

@@ -149,6 +149,27 @@ fn invalid_values_are_refused_by_name() {
 }
 
 #[test]
+fn values_may_be_written_in_the_ways_that_go_takes() {
+    for (path, given, plain) in [
+        ("configSyncPeriod", ".5s", "500ms"),
+        ("configSyncPeriod", "30s1.5m", "2m"),
+        ("healthzBindAddress", "127.000.0.01:81", "127.0.0.1:81"),
+        (
+            "nodePortAddresses",
+            "\"10.0.0.0/8\",primary",
+            "primary,10.0.0.0/8",
+        ),
+    ] {
+        let config = |value| ProxyConfig::from_fields([(path, value)]).unwrap();
+        assert_eq!(config(given), config(plain));
+    }
+    for period in ["s", "1s5", "-1s1m", "1ss", "1s-1s"] {
+        let error = ProxyConfig::from_fields([("configSyncPeriod", period)]).unwrap_err();
+        assert_has(error, "is not a duration");
+    }
+}
+
+#[test]
 fn of_a_key_that_is_given_twice_the_last_counts_with_a_warning() {
     let text = "kind: KubeProxyConfiguration\nmode: ipvs\nconntrack: {min: 1, maxPerCore: 2}\n\
                 conntrack: {min: 3, min: 4}\nmode: nftables\nclusterCIDR: 10.0.0.0/8\n";
@@ -186,7 +207,13 @@ fn a_config_map_holds_it_under_any_key() {
     ] {
         assert_eq!(read(&text), expected, "{text}");
     }
-    let twice = format!("{inner}---\n{}", map("config"));
+    let first = read(&format!(
+        "{inner}---\n{}",
+        inner.replace("nftables", "ipvs")
+    ));
+    assert_eq!(first.mode, Mode::Nftables);
+    assert_has(&first.notices[0], "the first one counts");
+    let twice = format!("{}\n---\n{inner}", map("config"));
     assert_has(ProxyConfig::read(twice.as_bytes()).unwrap_err(), "keep one");
 }
 
