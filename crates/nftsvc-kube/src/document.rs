@@ -35,26 +35,29 @@ const GIVEN_TWICE: &str = "is given twice";
 
 /// Decodes each document of a file.
 pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<T>, ReadError> {
-    parse_with(bytes, DuplicateKeyPolicy::Error)
+    parse_with(bytes, Options::default())
 }
 
-/// Like [`parse`], but of a key that is given twice the last counts, as in Go. Also returns why
-/// `parse` refuses the file, if it does. Manifests stay strict: there, a forgotten `---` would lose an object.
+/// For files of settings. `007` stays text, as it may be a name or a token. Of a key that is given
+/// twice the last counts, as in Go, and the error that [`parse`] has for that comes with the documents.
+/// Manifests stay strict: there, a forgotten `---` would lose an object.
 pub(crate) fn parse_leniently(bytes: &[u8]) -> Result<(Vec<Value>, Option<ReadError>), ReadError> {
-    match parse(bytes) {
+    let parse = |twice| {
+        let mut options = Options::default();
+        (
+            options.duplicate_keys,
+            options.leading_zero_numbers_as_strings,
+        ) = (twice, true);
+        parse_with(bytes, options)
+    };
+    match parse(DuplicateKeyPolicy::Error) {
         Ok(documents) => Ok((documents, None)),
-        Err(strict) if !strict.0.to_string().contains(GIVEN_TWICE) => Err(strict),
-        Err(strict) => Ok((
-            parse_with(bytes, DuplicateKeyPolicy::LastWins)?,
-            Some(strict),
-        )),
+        Err(error) if !error.to_string().contains(GIVEN_TWICE) => Err(error),
+        Err(error) => Ok((parse(DuplicateKeyPolicy::LastWins)?, Some(error))),
     }
 }
 
-fn parse_with<T: DeserializeOwned>(
-    bytes: &[u8],
-    twice: DuplicateKeyPolicy,
-) -> Result<Vec<T>, ReadError> {
+fn parse_with<T: DeserializeOwned>(bytes: &[u8], options: Options) -> Result<Vec<T>, ReadError> {
     ReadError::check_size(bytes.len(), limits::FILE_BYTES, "the file")?;
     let text = decode(bytes)?;
     if text.trim_start().starts_with("//") || text.trim_start().starts_with("/*") {
@@ -65,7 +68,7 @@ fn parse_with<T: DeserializeOwned>(
     // lost a quote to mean something else. Valid JSON has no YAML marks, so it is not searched.
     match begins_like_json(&text).then(|| json(&text)) {
         Some(result) if result.is_ok() || !has_yaml_marks(&text) => result,
-        _ => yaml(&text, twice),
+        _ => yaml(&text, options),
     }
 }
 
@@ -102,7 +105,7 @@ fn json<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, ReadError> {
     }
 }
 
-fn yaml<T: DeserializeOwned>(text: &str, twice: DuplicateKeyPolicy) -> Result<Vec<T>, ReadError> {
+fn yaml<T: DeserializeOwned>(text: &str, mut options: Options) -> Result<Vec<T>, ReadError> {
     ReadError::check_size(text.len(), limits::YAML_BYTES, "a YAML file")?;
     // A crash can leave NUL bytes in place of data, and the parser may take one for the end.
     if let Some(at) = text.find('\0') {
@@ -128,10 +131,8 @@ fn yaml<T: DeserializeOwned>(text: &str, twice: DuplicateKeyPolicy) -> Result<Ve
     budget.max_merge_keys = limits::ALIASED_VALUES;
     budget.max_total_scalar_bytes = text.len() + limits::ALIASED_BYTES;
     budget.enforce_alias_anchor_ratio = false;
-    let mut options = Options::default();
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = limits::ALIASED_VALUES;
-    options.duplicate_keys = twice;
     options.with_snippet = false;
     // An unquoted commit hash such as 1234e567 looks like a float that overflows.
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;

@@ -1,6 +1,7 @@
 """Reaching the API server. Each kubeconfig is also given to kube-proxy, which must fare the same."""
 
 import base64
+import json
 import re
 import shutil
 
@@ -67,7 +68,7 @@ async def test_servers_are_trusted_as_kube_proxy_trusts_them(node: Node) -> None
             await both_fare(node, refusal, kubeconfig(node, cluster | more))
 
 
-async def test_client_certificates_may_be_v1_and_may_rotate(node: Node) -> None:
+async def test_client_certificates_may_be_v1_come_from_a_plugin_and_rotate(node: Node) -> None:
     made = Certificates(node.folder)
     made.issue("ca", "ca", AUTHORITY)
     made.issue("server", "ca", SERVER)
@@ -75,12 +76,22 @@ async def test_client_certificates_may_be_v1_and_may_rotate(node: Node) -> None:
     made.issue("stranger", "stranger", CLIENT)
     assert "Version: 1" in made.openssl("x509 -in v1.crt -noout -text"), "this openssl makes no v1 certificate"
     async with relay(node, made.serving("server", client_authority="ca")) as front:
+        cluster = {"server": f"https://{front.address}", "certificate-authority": "ca.crt"}
 
         def setting(certificate: str, key: str) -> str:
-            cluster = {"server": f"https://{front.address}", "certificate-authority": "ca.crt"}
             return kubeconfig(node, cluster, {"client-certificate": certificate, "client-key": key})
 
         await both_fare(node, "", setting("v1.crt", "v1.key"))
+        issued = {
+            "clientCertificateData": (node.folder / "v1.crt").read_text(),
+            "clientKeyData": (node.folder / "v1.key").read_text(),
+        }
+        version = {"apiVersion": "client.authentication.k8s.io/v1beta1"}
+        answer = json.dumps(version | {"kind": "ExecCredential", "status": issued})
+        user = {"token": "", "exec": version | {"command": "printf", "args": ["%s", answer]}}
+        # Without the lab's token, the request gets past the front and no further.
+        await node.launch(kubeconfig(node, cluster, user)).says("system:anonymous")
+        node.proxies[-1].kill()
         await both_fare(node, "not the key of the client certificate", setting("v1.crt", "stranger.key"))
 
         proxy = node.launch(setting("stranger.crt", "stranger.key"))

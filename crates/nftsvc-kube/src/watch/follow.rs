@@ -3,7 +3,7 @@
 //! A list is what costs the server, so we list only where client-go's reflector would too.
 
 use std::collections::HashSet;
-use std::mem::{replace, take};
+use std::mem::take;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
@@ -52,8 +52,8 @@ enum Step {
     /// The cache cannot serve our version.
     ListNewest,
     Watch,
-    /// The last watch ended early, so the next may reach another server.
-    Resume,
+    /// The last watch ended early, at this time, so the next may reach another server.
+    Resume(Instant),
 }
 
 pub(super) struct Follower {
@@ -120,7 +120,7 @@ impl Follower {
                     let listed = timeout(LIST_TIMEOUT, self.list()).await;
                     listed.map_err(|_| "the list did not end in time")?
                 }
-                Step::Watch | Step::Resume => self.watch().await,
+                Step::Watch | Step::Resume(_) => self.watch().await,
             }
         };
         let result = AssertUnwindSafe(step).catch_unwind().await;
@@ -137,7 +137,7 @@ impl Follower {
 
     async fn recover(&mut self, error: BoxError) -> Instant {
         let (kind, asked) = (self.kind, retry_after(&error));
-        let was_watching = matches!(self.step, Step::Watch | Step::Resume);
+        let was_watching = matches!(self.step, Step::Watch | Step::Resume(_));
         match error.downcast_ref::<Status>() {
             // Permissions are checked first, so an unknown kind can give 403 too.
             Some(status) if matches!(status.code, 403 | 404) && kind == Kind::ServiceCidr => {
@@ -195,9 +195,9 @@ impl Follower {
     }
 
     async fn watch(&mut self) -> Result<()> {
-        let mut patience = match replace(&mut self.step, Step::Resume) {
-            Step::Resume => SILENCE_AFTER_A_BREAK,
-            _ => USUAL_SILENCE,
+        let mut broken = match self.step {
+            Step::Resume(time) => Some(time),
+            _ => None,
         };
         let length = Duration::from_secs(fastrand::u64(WATCH_LENGTH));
         let path = self.query.watch(&self.resource_version, length);
@@ -207,8 +207,12 @@ impl Follower {
         self.client.heard();
         let events = async {
             loop {
-                let (mut next, since) = (pin!(answer.event(self.kind)), Instant::now());
-                let event = match timeout(replace(&mut patience, USUAL_SILENCE), &mut next).await {
+                let (since, patience) = match broken.take() {
+                    Some(time) => (time, SILENCE_AFTER_A_BREAK),
+                    None => (Instant::now(), USUAL_SILENCE),
+                };
+                let mut next = pin!(answer.event(self.kind));
+                let event = match timeout(patience, &mut next).await {
                     Ok(event) => event,
                     Err(_) => {
                         self.history.doubt(since);
@@ -224,6 +228,7 @@ impl Follower {
         let ended: Result<()> = (timeout(length + WATCH_LEEWAY, events).await)
             .unwrap_or_else(|_| Err("the watch did not end in time".into()));
         let lasted = start.elapsed();
+        self.step = Step::Resume(Instant::now());
         match ended {
             Ok(()) if lasted < SHORTEST_WATCH => return Err("the watch ended at once".into()),
             Ok(()) if lasted + WATCH_LEEWAY > length => self.step = Step::Watch,

@@ -115,6 +115,13 @@ fn access(url: &str, cluster: &Section<'_>, user: &Section<'_>) -> Result<Access
 }
 
 fn authorization(user: &Section<'_>) -> Result<Option<String>> {
+    // YAML has already rounded such a number.
+    if let Some(key) = ["token", "password"]
+        .iter()
+        .find(|key| user.value[key].is_f64())
+    {
+        return Err(user.fault(key, "it looks like a number: put it in quotes"));
+    }
     let provider = user.field("auth-provider")?;
     let stored = provider.field("config")?;
     let provided = stored.text("id-token")?.or(stored.text("access-token")?);

@@ -85,6 +85,24 @@ fn a_changed_kubeconfig_counts_only_after_a_refusal_and_never_moves_the_server()
 }
 
 #[test]
+fn a_proxy_is_sent_plain_http_requests_whole() {
+    run(async {
+        let mut bench = Bench::new().await;
+        let _direct = bench.call("services").await;
+        let path = bench.folder.path().join("kubeconfig");
+        let fields = "server: 'http://api.test', proxy-url: 'http://me:pass@";
+        let text = fs::read_to_string(&path).unwrap();
+        fs::write(&path, text.replace("server: 'http://", fields)).unwrap();
+        let _watcher = Watcher::start(ApiServer::kubeconfig(path), &bench.cluster).await;
+        let call = bench
+            .call("services")
+            .await
+            .with("GET http://api.test/api/v1/services?");
+        call.with("proxy-authorization: Basic bWU6cGFzcw==");
+    });
+}
+
+#[test]
 fn users_are_read_as_client_go_reads_them() {
     for (user, expected) in [
         ("token: a, token: b", "Bearer b"),
@@ -94,6 +112,7 @@ fn users_are_read_as_client_go_reads_them() {
             "token: 1234, tokenFile: '', client-key-data: '', exec: null",
             "Bearer 1234",
         ),
+        ("token: 0123", "Bearer 0123"),
         ("token: a, exec: {command: absent}", "Bearer a"),
         ("username: me, password: pass", "Basic bWU6cGFzcw=="),
         (
@@ -169,6 +188,7 @@ fn an_unusable_kubeconfig_is_named_with_its_field_and_not_quoted() {
             user("{token: [secret]}"),
             "users[0].user.token: expected text",
         ),
+        (user("{token: 123456.1234567890123456}"), "put it in quotes"),
         (user("{tokenFile: absent}"), "the token file"),
         (user("{client-certificate-data: YWJj}"), "client-key"),
         (user("{auth-provider: {name: gcp}}"), "use exec instead"),
