@@ -164,9 +164,10 @@ async def measure(options: argparse.Namespace, server: Cluster, folder: Path, st
 
     phases: dict[str, Callable[[], Awaitable[None]]] = {
         "A start": start,
+        # So early that no watch is due to be renewed, which would fall to one proxy or the other by chance.
+        "100 slices change": changes,
         "An outage of 60 s": outage,
         f"{options.quiet} quiet seconds": quiet,
-        "100 slices change": changes,
     }
     populate(server, options.services, options.copies)
     start_counting(server)
