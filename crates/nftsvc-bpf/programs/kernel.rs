@@ -163,6 +163,12 @@ pub fn random() -> u32 {
     helper!(7, fn() -> u32)
 }
 
+/// Nanoseconds of `CLOCK_MONOTONIC`.
+#[inline(always)]
+pub fn now() -> u64 {
+    helper!(5, fn() -> u64)
+}
+
 /// A map, whose definition [`map!`] writes.
 pub trait Map: Sized {
     type Key;
@@ -203,6 +209,7 @@ pub trait Map: Sized {
 }
 
 pub const HASH: usize = 1;
+pub const ARRAY: usize = 2;
 pub const LRU_HASH: usize = 9;
 pub const TRIE: usize = 11;
 pub const SOCKET_STORAGE: usize = 24;

@@ -75,6 +75,10 @@ map! {
     /// Freed with the socket, so it never fills up.
     NOTES: SOCKET_STORAGE<i32, Note>, 0, ALLOCATE_ON_USE
 }
+map! {
+    /// When the endpoints stop being trusted, or 0 for never.
+    DEADLINE: ARRAY<u32, u64>, 1, 0
+}
 
 macro_rules! program {
     ($section:literal, $name:ident($context:ty) = $body:expr) => {
@@ -121,6 +125,8 @@ fn connect<const V6: bool>(call: &mut Call) -> Option<()> {
         first = entry(&frontend, 0);
     }
     let first = first?;
+    let deadline = DEADLINE.get(&0)?;
+    require(deadline == 0 || now() < deadline)?;
     if at_home {
         // The node serves this address itself, as a node-local DNS cache does.
         let listener = call.listener(&frontend);

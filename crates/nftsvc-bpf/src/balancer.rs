@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 use nftsvc::{Change, Config, Dataplane, Report, Route};
 
 use crate::addresses::{BoundAddresses, namespace_cookie};
+use crate::deadline::Deadline;
 use crate::endpoints::Endpoints;
 use crate::layout::Address;
 use crate::pins::Pins;
@@ -22,10 +23,12 @@ use crate::{Error, Options};
 /// the frontends that change, then commits, and then publishes them again. In between, and for good
 /// if the process dies there, nftables serves them.
 ///
-/// Dropping it leaves the programs at work. Every call blocks on the kernel.
+/// Dropping it leaves the programs at work: for good, or with a [lease](Config::lease) until that long
+/// after the last commit. They then leave every connection to nftables. Every call blocks on the kernel.
 pub struct SocketLb {
     endpoints: Endpoints,
     pod_networks: PodNetworks,
+    deadline: Deadline,
     bound: BoundAddresses,
     localhost_node_ports: bool,
     /// Frontends that were withdrawn and have not been published since.
@@ -74,6 +77,7 @@ impl SocketLb {
         Ok(Self {
             endpoints: Endpoints::adopt(&maps, options.capacity)?,
             pod_networks: PodNetworks::adopt(&maps)?,
+            deadline: Deadline::adopt(&maps)?,
             bound: BoundAddresses::watch()?,
             localhost_node_ports: options.localhost_node_ports,
             withdrawn: HashSet::default(),
@@ -168,6 +172,7 @@ impl SocketLb {
         }
         self.endpoints.fill_room();
         self.pod_networks.publish(dataplane.config());
+        self.deadline.renew(dataplane.config().get_lease());
         if self.left_out() > left_out {
             let frontends = self.left_out();
             tracing::warn!(

@@ -35,6 +35,7 @@
 
 mod addresses;
 mod balancer;
+mod deadline;
 mod endpoints;
 mod error;
 mod layout;

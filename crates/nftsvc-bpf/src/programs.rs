@@ -12,7 +12,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::error::{Context, Error, ErrorKind};
 use crate::layout::{Settings, mix};
 use crate::pins::{create_folder, file_system_type, remove_folder, subfolders};
-use crate::{Options, endpoints, pod_networks};
+use crate::{Options, deadline, endpoints, pod_networks};
 
 pub(crate) const LINKS: &str = "links-";
 pub(crate) const CGROUP_LINK: &str = "cgroup";
@@ -26,7 +26,13 @@ const PROGRAMS: [&str; 5] = [
     "nftsvc_connect4",
     "nftsvc_connect6",
 ];
-const MAPS: [&str; 4] = [endpoints::MAP, pod_networks::MAP, "POD_SOURCES", "NOTES"];
+const MAPS: [&str; 5] = [
+    endpoints::MAP,
+    pod_networks::MAP,
+    deadline::MAP,
+    "POD_SOURCES",
+    "NOTES",
+];
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 
 // SAFETY: it is `repr(C)`, made of integers, and has no padding.

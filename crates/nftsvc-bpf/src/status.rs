@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use nftsvc::Route;
 
+use crate::deadline::Deadline;
 use crate::pins::{Pins, subfolders};
 use crate::pod_networks::PodNetworks;
 use crate::programs::{CGROUP_LINK, LINKS, POD_PROGRAM};
@@ -14,6 +15,7 @@ use crate::{Error, endpoints, target};
 pub struct Status {
     cgroup: PathBuf,
     pods: bool,
+    has_lapsed: bool,
     frontends: BTreeMap<SocketAddr, Vec<SocketAddr>>,
 }
 
@@ -25,6 +27,7 @@ impl Status {
                     continue;
                 };
                 let pods = links.join(POD_PROGRAM).exists();
+                let has_lapsed = Deadline::has_passed(&maps)?;
                 let lists = endpoints::read(&maps)?.into_iter().map(|(frontend, list)| {
                     let mut endpoints: Vec<_> = list.slots.into_iter().map(Into::into).collect();
                     endpoints.sort_unstable();
@@ -33,7 +36,8 @@ impl Status {
                 return Ok(Some(Self {
                     cgroup,
                     pods: pods && !PodNetworks::adopt(&maps)?.is_empty(),
-                    frontends: lists.collect(),
+                    has_lapsed,
+                    frontends: lists.filter(|_| !has_lapsed).collect(),
                 }));
             }
         }
@@ -49,6 +53,11 @@ impl Status {
     /// configuration shows that some need no masquerade.
     pub fn balances_pods(&self) -> bool {
         self.pods
+    }
+
+    /// Whether the [lease](nftsvc::Config::lease) has run out, so that nothing is balanced.
+    pub fn has_lapsed(&self) -> bool {
+        self.has_lapsed
     }
 
     /// The TCP addresses that are balanced, in order, each with its sorted endpoints. A node port is on

@@ -26,6 +26,7 @@ use crate::model::{Config, Destination};
 pub struct Statistics {
     affinity: Vec<AffinityUsage>,
     connections: Option<Vec<Connections>>,
+    has_lapsed: bool,
 }
 
 impl Statistics {
@@ -48,6 +49,7 @@ impl Statistics {
                 Found::Other(refusal) => return Err(Cause::Table(refusal).into()),
                 Found::Ours(table, _) => table,
             };
+            statistics.has_lapsed |= layout::has_lapsed(connection, &mut table)?;
             if let Some([used, capacity]) = layout::affinity_use(connection, &mut table)? {
                 statistics.affinity.push(AffinityUsage {
                     version,
@@ -64,6 +66,11 @@ impl Statistics {
             all.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         }
         Ok(statistics)
+    }
+
+    /// Whether the tables have a [lease](Config::lease) that nobody has renewed in time.
+    pub fn has_lapsed(&self) -> bool {
+        self.has_lapsed
     }
 
     /// One entry for each IP version that has a table.

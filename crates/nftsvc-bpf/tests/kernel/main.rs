@@ -2,6 +2,7 @@
 
 mod changes;
 mod layout;
+mod lease;
 mod lifecycle;
 mod node;
 mod pods;

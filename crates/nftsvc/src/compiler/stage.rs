@@ -5,7 +5,7 @@ use std::sync::Arc;
 use nftwire::Transaction;
 
 use super::settings::{Missing, Settings};
-use crate::layout::{Found, Snapshot, Written};
+use crate::layout::{Found, Snapshot, Written, lease};
 use crate::model::{Config, ConfigError, Problem};
 use crate::plan::{Change, Notes, Planner, Route, Routes};
 
@@ -131,6 +131,11 @@ impl Compiler {
             tables.push(next);
         }
         Written::stage_departed(&mut tables, config, &commit.changes, transaction);
+        // A repair may have made the set anew.
+        let is_repair = commit.is_full && !transaction.is_empty();
+        if self.planner.desired.renews_lease || !is_last || is_repair {
+            lease::renew(config, transaction);
+        }
 
         let is_new = |it: &Problem| commit.is_full || !self.setting_problems().contains(it);
         (commit.notes.problems).extend(settings.problems(&tables).into_iter().filter(is_new));

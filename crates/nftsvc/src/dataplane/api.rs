@@ -90,6 +90,14 @@ impl Dataplane {
         Ok(())
     }
 
+    /// Has the next commit renew the [lease](Config::lease), as the first commit does. Call it several
+    /// times within the lease's timeout.
+    pub fn renew_lease(&mut self) {
+        let desired = &mut self.compiler.planner.desired;
+        desired.renews_lease = self.compiler.settings.config.lease.is_some();
+        desired.is_edited |= desired.renews_lease;
+    }
+
     /// Sends what is pending in one atomic transaction, and repairs what others have changed.
     ///
     /// # Errors

@@ -6,6 +6,7 @@ use nftwire::ChainId;
 use nftwire::prelude::*;
 
 use super::keys::{Lookup, add_chain};
+use super::lease::while_held;
 use super::masquerade::{self, mark, unmark};
 use super::names::{NAMES, UNASSIGNED, UNSERVED};
 use super::pickers::Picker;
@@ -43,13 +44,15 @@ fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
     let serve = |lookup| to_frontend(lookup).goto(&add_serving(table, config, lookup));
     let services = Lookup::both(version).map(serve);
     let services = add_chain(table, ChainId::new("services"), services);
+    let first = ("nat", config.dnat_priority, while_held(config));
+    // Once a lease has lapsed the second serves alone, so it must follow any other proxy's, at -100.
+    let later = (config.dnat_priority + 1).max(config.lease.map_or(i32::MIN, |_| -99));
     for hook in [Hook::Prerouting, Hook::Output] {
         // The second runs only if nothing was translated. It serves a packet that found its
         // frontend before a commit, and looked for the endpoints where they were no longer.
-        for (role, later) in [("nat", 0), ("retry", 1)] {
-            let priority = config.dnat_priority + later;
+        for (role, priority, rule) in [first.clone(), ("retry", later, Rule::new())] {
             let mut chain = Chain::nat(format!("{role}-{hook}"), hook, priority);
-            chain.push(Rule::new().jump(&services));
+            chain.push(rule.jump(&services));
             table.add_chain(chain);
         }
     }
@@ -124,8 +127,12 @@ fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
     for hook in [Hook::Input, Hook::Forward, Hook::Output] {
         let mut chain = Chain::filter(format!("filter-{hook}"), hook, config.filter_priority);
         chain.push(Rule::new().when(ct::STATE.ne(CtState::NEW)).accept());
-        let translated = Rule::new().when(ct::STATUS.any_of(CtStatus::DNAT));
-        chain.push(translated.goto(&check));
+        let translated = || ct::STATUS.any_of(CtStatus::DNAT);
+        chain.push(while_held(config).when(translated()).goto(&check));
+        if config.lease.is_some() {
+            // Our ranges are stale by now, and must not overrule the proxy that took the packet.
+            chain.push(Rule::new().when(translated()).accept());
+        }
         if hook == Hook::Input {
             // The output chain has judged the node's packet to itself. By now that has a conntrack
             // entry, which a drop would leave behind for every retry to hit.

@@ -10,6 +10,7 @@ pub(crate) mod counters;
 mod departed;
 mod elements;
 mod keys;
+pub(crate) mod lease;
 mod masquerade;
 mod names;
 mod pickers;
@@ -24,6 +25,6 @@ mod view;
 mod writer;
 
 pub(crate) use keys::proto;
-pub(crate) use read::{Depth, Found, Snapshot, affinity_use, read_affinity};
+pub(crate) use read::{Depth, Found, Snapshot, affinity_use, has_lapsed, read_affinity};
 pub(crate) use skeleton::{damage, probe_hashing, probe_table};
 pub(crate) use writer::Written;

@@ -37,6 +37,7 @@ pub(super) struct Names {
     /// One for each of a route's two pools.
     pub departed: [SetId<Pair>; 2],
     pub affinity: SetId<(IpAddr, u32)>,
+    pub lease: SetId<u32>,
     pub state: MapId<u32, u32>,
     pub frontend_counts: SetId<Key>,
     pub endpoint_counts: SetId<Pair>,
@@ -53,6 +54,7 @@ pub(super) static NAMES: LazyLock<Names> = LazyLock::new(|| Names {
     equal_bytes: SetId::new("equal-bytes"),
     departed: ["departed", "outside-departed"].map(SetId::new),
     affinity: SetId::new("affinity"),
+    lease: SetId::new("lease"),
     state: MapId::new("state"),
     frontend_counts: SetId::new("frontend-counts"),
     endpoint_counts: SetId::new("endpoint-counts"),

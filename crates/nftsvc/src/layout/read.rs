@@ -107,6 +107,14 @@ pub(crate) fn read_affinity(connection: &mut Connection, table: &mut Table) -> R
     }
 }
 
+/// Whether the table has a lease, and that has run out.
+pub(crate) fn has_lapsed(connection: &mut Connection, table: &mut Table) -> Result<bool> {
+    if table.get(&NAMES.lease).is_some() {
+        connection.load_elements(table, NAMES.lease.name())?;
+    }
+    Ok(table.get(&NAMES.lease).is_some_and(|set| set.is_empty()))
+}
+
 /// The entries and the size of the affinity set. It is dumped only if the kernel gave no count.
 pub(crate) fn affinity_use(from: &mut Connection, table: &mut Table) -> Result<Option<[usize; 2]>> {
     let counted = table.get(&NAMES.affinity).and_then(|set| set.kernel_len());

@@ -6,7 +6,7 @@ use super::keys::Lookup;
 use super::names::{NAMES, TABLE_COMMENT};
 use super::shape::Shape;
 use super::view::View;
-use super::{chains, counters, departed, elements, terms};
+use super::{chains, counters, departed, elements, lease, terms};
 use crate::model::{Config, Masquerade, Problem, ProblemKind};
 
 /// The sets that routes are written to, with nothing in them.
@@ -61,6 +61,9 @@ pub(super) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Ta
     elements::put_settings(&mut table, config, version);
     if config.masquerade == Masquerade::Sets {
         departed::declare(&mut table, version);
+    }
+    if config.lease.is_some() {
+        table.add_set(lease::set());
     }
     chains::add(&mut table, config, version, shape);
     if config.count_connections {

@@ -1,4 +1,5 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use nftwire::IpVersion;
@@ -37,6 +38,7 @@ pub struct Config {
     pub(crate) excluded: Vec<IpNet>,
     pub(crate) affinity_capacity: u32,
     pub(crate) count_connections: bool,
+    pub(crate) lease: Option<Duration>,
     pub(crate) dnat_priority: i32,
     pub(crate) filter_priority: i32,
     pub(crate) snat_priority: i32,
@@ -117,6 +119,7 @@ impl Default for Config {
             excluded: Vec::new(),
             affinity_capacity: 1 << 18,
             count_connections: false,
+            lease: None,
             dnat_priority: -100,
             filter_priority: 0,
             snat_priority: 100,
@@ -213,6 +216,14 @@ impl Config {
         self
     }
 
+    /// Has the rules yield to another proxy once [nobody has renewed](crate::Dataplane::renew_lease)
+    /// them for this long: a second to a day. They then translate after nat chains at -100, so they
+    /// serve on if there is no other proxy. By default they keep their place for ever.
+    pub fn lease(mut self, timeout: Duration) -> Self {
+        self.lease = Some(timeout);
+        self
+    }
+
     /// Sets the priority of the chains that translate destinations: -100 by default. They also use
     /// the next higher one.
     ///
@@ -260,6 +271,11 @@ impl Config {
     /// How masquerading is done.
     pub fn get_masquerade(&self) -> Masquerade {
         self.masquerade
+    }
+
+    /// The timeout of the [lease](Self::lease), if there is one.
+    pub fn get_lease(&self) -> Option<Duration> {
+        self.lease
     }
 
     /// The networks that are [left alone](Self::leave_alone), as they were given.
@@ -311,6 +327,9 @@ impl Config {
         }
         if self.affinity_capacity == 0 {
             return refuse("affinity capacity", "it must be at least 1".into());
+        }
+        if let Some(lease) = (self.lease).filter(|it| !(1..=86_400).contains(&it.as_secs())) {
+            return refuse("lease", format!("{lease:?} is not from a second to a day"));
         }
         let (unassigned, drop) = (UNASSIGNED_PRIORITY, "the Service networks' drop");
         for (setting, priority, floor, after) in [

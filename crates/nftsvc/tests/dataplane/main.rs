@@ -8,6 +8,7 @@ mod feed;
 mod fixtures;
 mod flows;
 mod hashing;
+mod lease;
 mod masquerade;
 mod packets;
 mod peers;
