@@ -46,6 +46,9 @@ enum Command {
     /// Replace kube-proxy: follow the API server until stopped.
     #[cfg(feature = "daemon")]
     Run(Box<run::Run>),
+    /// Succeed if a daemon has its rules in place, for a pod's startup probe.
+    #[cfg(feature = "daemon")]
+    Ready(run::ready::Ready),
 }
 
 fn main() -> ExitCode {
@@ -60,6 +63,8 @@ fn main() -> ExitCode {
         Command::Cleanup(command) => command.run(),
         #[cfg(feature = "daemon")]
         Command::Run(command) => command.run(),
+        #[cfg(feature = "daemon")]
+        Command::Ready(command) => command.run(),
     };
     let outcome = result.unwrap_or_else(|error| {
         output::error(format_args!("{error:#}"));

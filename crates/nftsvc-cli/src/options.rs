@@ -99,13 +99,14 @@ pub struct ProxyOptions {
     /// The bit of the packet mark [default: the configuration's masqueradeBit, or 14].
     #[arg(long, value_name = "0-31", value_parser = clap::value_parser!(u8).range(..32))]
     mark_bit: Option<u8>,
-    /// The priority of the chains that translate destinations [default: -100].
+    /// The priority of the chains that translate destinations [default: -100; for `run` in iptables or
+    /// IPVS mode, -101].
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     dnat_priority: Option<i32>,
     /// The priority of the chains that refuse and drop [default: 0].
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     filter_priority: Option<i32>,
-    /// The priority of the chain that masquerades [default: 100].
+    /// The priority of the chain that masquerades [default: 100; for `run` in iptables or IPVS mode, 99].
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     snat_priority: Option<i32>,
     /// How many clients' endpoints are remembered for each IP version [default: 262144].
@@ -136,10 +137,14 @@ impl ProxyOptions {
     }
 
     /// An empty cluster whose configuration is valid.
-    pub fn cluster(&self, table: &TableOptions, mut proxy: ProxyConfig) -> Result<Cluster> {
+    pub fn cluster(&self, table: &TableOptions, proxy: ProxyConfig) -> Result<Cluster> {
+        self.cluster_over(table.config(), proxy)
+    }
+
+    /// The same, with other `defaults` for the flags that are not given.
+    pub fn cluster_over(&self, defaults: Config, mut proxy: ProxyConfig) -> Result<Cluster> {
         proxy.masquerade_bit = self.mark_bit.unwrap_or(proxy.masquerade_bit);
-        let mut base = table
-            .config()
+        let mut base = defaults
             .count_connections(self.count_connections)
             .leave_alone(self.leave_alone.iter().copied())
             .masquerade(match (self.masquerade, self.mark_bit) {

@@ -50,6 +50,12 @@ impl Status {
             };
             output::warn_of_absence(&config, found);
         }
+        if statistics.has_lapsed() {
+            output::warning(format_args!(
+                "no daemon keeps table {name} up to date: it serves only what no other proxy does, and \
+                 `nftsvc cleanup` removes it"
+            ));
+        }
         let print = if self.json { print_json } else { print_table };
         output::print(|out| print(out, (name, damaged), &services, &balanced, &statistics))?;
         Ok(Outcome::Done)
@@ -133,10 +139,10 @@ fn print_json(
         json!({"family": family(usage.version()), "used": usage.used(), "capacity": usage.capacity()})
     });
     let (table, affinity) = (json!(table), affinity.collect::<Value>());
-    let socket_lb = balanced.json();
+    let (socket_lb, lapsed) = (balanced.json(), statistics.has_lapsed());
     write!(
         out,
-        "{{\"table\":{table},\"damaged\":{damaged},\"affinity\":{affinity},\
+        "{{\"table\":{table},\"damaged\":{damaged},\"lapsed\":{lapsed},\"affinity\":{affinity},\
          \"socketLb\":{socket_lb},\"services\":["
     )?;
     for (index, routes) in services.iter().enumerate() {

@@ -27,7 +27,8 @@ use super::{Shared, process};
 const MOST_CLIENTS: usize = 256;
 /// For a client to ask, and to read the answer.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(1);
+/// A port is dark for this long at most after the proxy that we replace has let go of it.
+const RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
 struct Server {
@@ -99,7 +100,7 @@ impl Server {
                 Ok((stream, _)) => self.admit(stream, site.clone()),
                 Err(error) => {
                     tracing::debug!("cannot accept on {address}: {error}");
-                    sleep(RETRY / 20).await;
+                    sleep(RETRY).await;
                 }
             }
             // A client that has asked is answered before a crowd behind it can push it out.

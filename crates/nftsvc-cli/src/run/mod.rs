@@ -12,6 +12,7 @@ mod leftovers;
 mod metrics;
 mod pace;
 mod process;
+pub mod ready;
 mod reconfigure;
 mod routes;
 mod statistics;
@@ -20,13 +21,14 @@ mod tuning;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use nftsvc::{Config, Dataplane};
 use nftsvc_kube::watch::{ApiServer, Watcher};
-use nftsvc_kube::{LogFormat, Notice, ProxyConfig, Severity};
+use nftsvc_kube::{Cluster, LogFormat, Mode, Notice, ProxyConfig, Severity};
 
 use crate::cleanup::Cleanup;
 use crate::options::{ProxyOptions, TableOptions, with_remedy};
@@ -36,6 +38,7 @@ use flags::Flags;
 use health::Health;
 use leftovers::SwitchOver;
 use metrics::Metrics;
+use ready::ReadyFile;
 
 #[derive(Args, Clone)]
 #[command(version, args_override_self = true, mut_args(flags::actions))]
@@ -56,6 +59,13 @@ pub struct Run {
     /// Replace a table of our name that another program or a newer nftsvc made.
     #[arg(long)]
     rebuild: bool,
+    /// This long after the daemon has gone, its rules yield to any other proxy's. 0 is never.
+    #[arg(long, value_name = "SECONDS", default_value = "55")]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=86_400))]
+    lease: u64,
+    /// Make this file once the rules are in place, for `nftsvc ready`.
+    #[arg(long, value_name = "FILE")]
+    ready_file: Option<PathBuf>,
     /// Make the kernel settings, which needs more privileges than the rest, and exit.
     #[arg(long)]
     init_only: bool,
@@ -84,6 +94,7 @@ struct Shared {
     /// nobody keeps a copy of this.
     served: Mutex<Config>,
     health: Health,
+    ready_file: ReadyFile,
     checks: checks::Checks,
     metrics: Metrics,
     kernel_metrics: statistics::KernelMetrics,
@@ -115,7 +126,7 @@ impl Run {
                 .warn_of_unused(&config, self.proxy.config.is_some());
             tell(&config.notices, self.proxy.strict)?;
         }
-        let cluster = self.proxy.cluster(&self.table, config.clone())?;
+        let cluster = self.cluster(config.clone())?;
         let alone = !self.keep_kube_proxy_rules && self.proxy.service_proxy_name.is_none();
 
         if self.cleanup {
@@ -137,6 +148,7 @@ impl Run {
         let shared = Arc::new(Shared {
             served: Mutex::new(dataplane.config().clone()),
             health: Health::new(config.sync_period),
+            ready_file: ReadyFile::clear(self.ready_file.clone())?,
             checks: checks::Checks::new(&config),
             metrics: Metrics::new()?,
             kernel_metrics: statistics::KernelMetrics::new()?,
@@ -150,7 +162,7 @@ impl Run {
         http::start(&config, &shared)?;
 
         // Up to here a refusal has changed nothing on the node.
-        let writer = self.socket_lb.start(dataplane.config())?;
+        let writer = self.socket_lb.start_or_wait(dataplane.config())?;
         match tuning::set_conntrack(&config.conntrack) {
             Err(error) if self.proxy.strict => return Err(error),
             Err(error) => tracing::error!("{error:#}"),
@@ -170,6 +182,19 @@ impl Run {
         )?;
         // A task is woken without a system call, and the future of `block_on` is not.
         runtime.block_on(runtime.spawn(sync.run(watcher)))?
+    }
+
+    fn cluster(&self, config: ProxyConfig) -> Result<Cluster> {
+        let mut defaults = self.table.config();
+        if self.lease > 0 {
+            defaults = defaults.lease(Duration::from_secs(self.lease));
+        }
+        if config.mode != Mode::Nftables {
+            // There kube-proxy's rules come before those that plugins append to iptables' chains. At
+            // the same priority, the order would depend on who started first.
+            defaults = defaults.dnat_priority(-101).snat_priority(99);
+        }
+        self.proxy.cluster_over(defaults, config)
     }
 
     /// As in kube-proxy, a file replaces the flags.
@@ -211,7 +236,7 @@ impl Run {
             if run.proxy.strict {
                 tell(&config.notices, true)?;
             }
-            run.proxy.cluster(&run.table, config).map(|_| true)
+            run.cluster(config).map(|_| true)
         })
     }
 }

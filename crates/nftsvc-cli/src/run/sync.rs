@@ -81,10 +81,11 @@ impl Syncer {
     /// Returns only if the first commit can never succeed.
     pub async fn run(mut self, mut watcher: Watcher) -> Result<Outcome> {
         let ruleset = readable(self.dataplane.descriptor().context("self-repair is off")?)?;
-        let addresses = self.writer.descriptor().map(readable).transpose()?;
+        let mut addresses = self.writer.descriptor().map(readable).transpose()?;
         self.wait_for_cluster(&mut watcher).await?;
 
         let mut refresh = Instant::now() + self.sync_period;
+        let mut renewal = self.next_renewal(Instant::now());
         let mut timer = std::pin::pin!(sleep_until(refresh.into()));
         loop {
             let now = Instant::now();
@@ -94,10 +95,16 @@ impl Syncer {
                 self.pending = true;
                 self.shared.checks.rebind();
             }
+            if renewal.is_some_and(|due| due <= now) {
+                renewal = self.next_renewal(now);
+                self.dataplane.renew_lease();
+                self.pending = true;
+            }
             if self.due().is_some_and(|due| due <= now) {
                 self.sync(now)?;
             }
-            let wake = self.due().map_or(refresh, |due| due.min(refresh)).into();
+            let due = self.due().into_iter().chain(renewal);
+            let wake = due.fold(refresh, Instant::min).into();
             if timer.deadline() != wake {
                 timer.as_mut().reset(wake);
             }
@@ -105,6 +112,10 @@ impl Syncer {
                 update = watcher.update(&mut self.cluster) => self.queue(&update),
                 heard = event(Some(&ruleset)), if !self.suspect => self.suspect = heard?,
                 heard = event(addresses.as_ref()), if !self.suspect => self.suspect = heard?,
+                () = self.writer.takes_over() => {
+                    addresses = self.writer.descriptor().map(readable).transpose()?;
+                    self.pending = true;
+                }
                 () = &mut timer => {}
             }
         }
@@ -137,6 +148,11 @@ impl Syncer {
         self.doubts = self.cluster.doubts();
         self.queue(&Update::default());
         tell(&self.doubts, self.strict)
+    }
+
+    /// Two renewals in a row can then fail before the lease lapses.
+    fn next_renewal(&self, now: Instant) -> Option<Instant> {
+        Some(now + self.dataplane.config().get_lease()? / 4)
     }
 
     fn queue(&mut self, update: &Update) {
@@ -243,6 +259,7 @@ impl Syncer {
         health.synced();
         if first {
             let (changed, took) = (report.changes().len(), start.elapsed());
+            self.shared.ready_file.make();
             tracing::info!(changed, ?took, "the rules are in place");
         } else if report.was_full() {
             self.repairs.troubled(Instant::now());

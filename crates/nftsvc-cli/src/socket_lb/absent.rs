@@ -16,6 +16,11 @@ impl SocketLbOptions {
     pub fn start(&self, config: &Config) -> Result<Writer> {
         remove(config).map(|_| Writer)
     }
+
+    #[cfg(feature = "daemon")]
+    pub fn start_or_wait(&self, config: &Config) -> Result<Writer> {
+        self.start(config)
+    }
 }
 
 pub fn remove(_: &Config) -> Result<bool> {
@@ -42,6 +47,10 @@ impl Writer {
 impl Writer {
     pub fn repair(&mut self, dataplane: &mut Dataplane) -> Result<Option<Report>, nftsvc::Error> {
         dataplane.repair()
+    }
+
+    pub async fn takes_over(&mut self) {
+        std::future::pending().await
     }
 
     pub fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {

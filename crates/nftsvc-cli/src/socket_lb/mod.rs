@@ -1,7 +1,7 @@
 //! `--socket-lb`, and what other commands show of it.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
@@ -30,13 +30,48 @@ pub struct SocketLbOptions {
 impl SocketLbOptions {
     /// Attaches the programs, or else detaches those of an earlier run, which would go stale.
     pub fn start(&self, config: &Config) -> Result<Writer> {
-        let Some(cgroup) = &self.socket_lb else {
-            return remove(config).map(|_| Writer(None));
+        match &self.socket_lb {
+            Some(cgroup) => Ok(Writer::new(Some(self.open(cgroup, config)?))),
+            None => remove(config).map(|_| Writer::new(None)),
+        }
+    }
+
+    /// Like [`Self::start`], beside a daemon that we are to replace: that one keeps the programs up to
+    /// date until it stops.
+    #[cfg(feature = "daemon")]
+    pub fn start_or_wait(&self, config: &Config) -> Result<Writer> {
+        let is_busy = |error: &nftsvc_bpf::Error| error.kind() == nftsvc_bpf::ErrorKind::Busy;
+        let cgroup = match (self.start(config), &self.socket_lb) {
+            (Err(error), Some(cgroup)) if error.downcast_ref().is_some_and(is_busy) => {
+                tracing::warn!("{error}; we take over when it stops");
+                cgroup.clone()
+            }
+            (result, _) => return result,
         };
-        let options = SocketLb::options()
-            .pods(self.socket_lb_pods)
-            .localhost_node_ports(self.socket_lb_localhost);
-        Ok(Writer(Some(options.open(cgroup, config)?)))
+        let (sender, successor) = tokio::sync::oneshot::channel();
+        let (options, config) = (self.clone(), config.clone());
+        // Each try waits for the lock for a while.
+        let wait = move || {
+            loop {
+                match options.open(&cgroup, &config) {
+                    Ok(socket_lb) => break drop(sender.send(socket_lb)),
+                    Err(error) if is_busy(&error) => {}
+                    Err(error) => break tracing::error!("nftables serves every socket: {error}"),
+                }
+            }
+        };
+        std::thread::Builder::new()
+            .name("socket-lb".into())
+            .spawn(wait)?;
+        Ok(Writer {
+            socket_lb: None,
+            successor: Some(successor),
+        })
+    }
+
+    fn open(&self, cgroup: &Path, config: &Config) -> Result<SocketLb, nftsvc_bpf::Error> {
+        let options = SocketLb::options().pods(self.socket_lb_pods);
+        (options.localhost_node_ports(self.socket_lb_localhost)).open(cgroup, config)
     }
 }
 
@@ -45,11 +80,23 @@ pub fn remove(config: &Config) -> Result<bool> {
 }
 
 /// Writes a dataplane's changes to the kernel, and to the programs if they are wanted.
-pub struct Writer(Option<SocketLb>);
+pub struct Writer {
+    socket_lb: Option<SocketLb>,
+    #[cfg(feature = "daemon")]
+    successor: Option<tokio::sync::oneshot::Receiver<SocketLb>>,
+}
 
 impl Writer {
+    fn new(socket_lb: Option<SocketLb>) -> Self {
+        Self {
+            socket_lb,
+            #[cfg(feature = "daemon")]
+            successor: None,
+        }
+    }
+
     pub fn commit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
-        match &mut self.0 {
+        match &mut self.socket_lb {
             Some(socket_lb) => socket_lb.commit(dataplane),
             None => dataplane.commit(),
         }
@@ -57,7 +104,7 @@ impl Writer {
 
     /// For commands without a log, where the library's own warning goes unheard.
     pub fn warn_if_full(&self) {
-        if let Some(left_out @ 1..) = self.0.as_ref().map(SocketLb::left_out) {
+        if let Some(left_out @ 1..) = self.socket_lb.as_ref().map(SocketLb::left_out) {
             let frontends = count(left_out, "frontend");
             output::warning(format_args!(
                 "the BPF map is full: {frontends} left to nftables"
@@ -69,15 +116,25 @@ impl Writer {
 #[cfg(feature = "daemon")]
 impl Writer {
     pub fn repair(&mut self, dataplane: &mut Dataplane) -> Result<Option<Report>, nftsvc::Error> {
-        match &mut self.0 {
+        match &mut self.socket_lb {
             Some(socket_lb) => socket_lb.repair(dataplane),
             None => dataplane.repair(),
         }
     }
 
+    /// Returns when the programs have become ours, if they were another daemon's. A commit is then due.
+    pub async fn takes_over(&mut self) {
+        if let Some(successor) = &mut self.successor {
+            self.socket_lb = successor.await.ok();
+            self.successor = None;
+            return;
+        }
+        std::future::pending().await
+    }
+
     /// When it is readable, a repair is due.
     pub fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
-        self.0.as_ref().map(SocketLb::descriptor)
+        self.socket_lb.as_ref().map(SocketLb::descriptor)
     }
 }
 
@@ -92,13 +149,16 @@ impl Balanced {
 
     pub fn summary(&self) -> Option<String> {
         let status = self.0.as_ref()?;
+        if status.has_lapsed() {
+            return Some("socket balancing: lapsed, so nftables serves every socket".into());
+        }
         let frontends = count(status.frontends().len(), "frontend");
         let whom = sockets(status, status.balances_pods());
         Some(format!("socket balancing: {frontends}, for {whom}"))
     }
 
     pub fn json(&self) -> Value {
-        let describe = |status: &Status| json!({"cgroup": status.cgroup().to_string_lossy(), "pods": status.balances_pods()});
+        let describe = |status: &Status| json!({"cgroup": status.cgroup().to_string_lossy(), "pods": status.balances_pods(), "lapsed": status.has_lapsed()});
         self.0.as_ref().map_or(Value::Null, describe)
     }
 

@@ -47,7 +47,7 @@ pub struct ProxyConfig {
     pub detect_local: DetectLocal,
     /// The networks in which the node's addresses serve node ports. `None` means its primary ones.
     pub node_port_addresses: Option<Vec<IpNet>>,
-    /// Whether the primary addresses serve node ports beside those networks.
+    /// Whether `primary` is listed: the primary addresses then serve node ports beside any networks.
     pub node_ports_also_on_primary: bool,
     /// Whether pods are masqueraded at cluster IPs too.
     pub masquerade_all: bool,

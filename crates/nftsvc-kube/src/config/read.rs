@@ -314,9 +314,8 @@ fn node_port_addresses(
     if mode == Mode::Iptables && allowed && included {
         unlike(mode, "node ports are not served on 127.0.0.1", notices);
     }
-    let both = primary && !cidrs.is_empty();
     let networks = (!cidrs.is_empty() || (localhost && !primary)).then_some(cidrs);
-    (networks, both)
+    (networks, primary)
 }
 
 fn unlike(mode: Mode, change: &str, notices: &mut Vec<Notice>) {
