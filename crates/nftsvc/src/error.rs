@@ -40,7 +40,7 @@ pub(crate) enum Cause {
     #[error(transparent)]
     Kernel(nftwire::Error),
     #[error(transparent)]
-    Table(Refusal),
+    Table(Unreadable),
     #[error("cannot {0}: {1} keeps changing the ruleset: gave up after {2} tries")]
     CompetingWriter(&'static str, String, usize),
     #[error("Service {0:?} with port {2}/{1} is not among those given to the dataplane")]
@@ -51,7 +51,7 @@ pub(crate) enum Cause {
 
 /// Why a table of our name is not read.
 #[derive(Clone, Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum Unreadable {
     #[error("table {0} was not made by nftsvc: it has no layout version")]
     ForeignTable(TableId),
     #[error("table {0} has layout version {1}, and this release knows only {2}")]
@@ -76,8 +76,8 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match &self.0.0 {
             Cause::Config(_) => ErrorKind::Config,
-            Cause::Table(Refusal::ForeignTable(..)) => ErrorKind::ForeignTable,
-            Cause::Table(Refusal::NewerLayout(..)) => ErrorKind::NewerLayout,
+            Cause::Table(Unreadable::ForeignTable(..)) => ErrorKind::ForeignTable,
+            Cause::Table(Unreadable::NewerLayout(..)) => ErrorKind::NewerLayout,
             Cause::CompetingWriter(..) => ErrorKind::CompetingWriter,
             Cause::UnknownPort(..) => ErrorKind::UnknownPort,
             Cause::Kernel(_) | Cause::Descriptor(_) => match self.kernel_kind() {

@@ -46,7 +46,7 @@ impl Statistics {
             let table = connection.sets(version.family(), &config.table_name)?;
             let mut table = match Found::recognise(connection, table)? {
                 Found::Nothing => continue,
-                Found::Other(refusal) => return Err(Cause::Table(refusal).into()),
+                Found::Other(why) => return Err(Cause::Table(why).into()),
                 Found::Ours(table, _) => table,
             };
             statistics.has_lapsed |= layout::has_lapsed(connection, &mut table)?;

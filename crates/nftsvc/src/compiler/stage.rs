@@ -1,11 +1,12 @@
-//! The commit protocol: [`Compiler::stage`] changes nothing, and its result is applied or dropped.
+//! The commit protocol: [`Compiler::stage`] leaves what was committed as it is, and its result is
+//! applied or dropped.
 
 use std::sync::Arc;
 
 use nftwire::Transaction;
 
 use super::settings::{Missing, Settings};
-use crate::layout::{Found, Snapshot, Written, lease};
+use crate::layout::{self, Found, Snapshot, Written, lease};
 use crate::model::{Config, ConfigError, Problem};
 use crate::plan::{Change, Notes, Planner, Route, Routes};
 
@@ -23,6 +24,8 @@ pub(crate) struct Committed {
     /// `None` before the first commit.
     pub settings: Option<Arc<Settings>>,
     pub routes: Routes,
+    /// What was wrong with the tables as they were first found.
+    damage: Vec<Problem>,
     /// One for each IP version.
     tables: Vec<Written>,
 }
@@ -56,6 +59,10 @@ impl Compiler {
         let tables = (found.iter().flat_map(|it| &it.tables)).zip(&settings.config.versions);
         let committed = Committed {
             settings: None,
+            damage: tables
+                .clone()
+                .filter_map(|it| layout::damage(it.0.ours()?))
+                .collect(),
             routes: found.map(|it| it.routes.clone()).unwrap_or_default(),
             tables: tables.map(|it| Written::found(*it.1, it.0)).collect(),
         };
@@ -78,17 +85,24 @@ impl Compiler {
                 return Err(ConfigError { setting, cause });
             }
         }
-        if (&new.node, &new.excluded) != (&old.node, &old.excluded) {
+        if (&new.node, &new.left_alone_sorted) != (&old.node, &old.left_alone_sorted) {
             self.planner.desired.touch_all(self.committed.routes.keys());
         }
         if new != old {
-            (self.settings, self.planner.desired.is_edited) = (settings, true);
+            self.settings = settings;
+            self.planner.desired.is_edited = true;
         }
         Ok(())
     }
 
+    pub fn problems(&self) -> impl Iterator<Item = Problem> {
+        let of_services = self.planner.problems.values().flatten().cloned();
+        let damage = self.committed.damage.iter().cloned();
+        of_services.chain(self.setting_problems()).chain(damage)
+    }
+
     /// The settings that have no effect on the tables of the last commit.
-    pub fn setting_problems(&self) -> Vec<Problem> {
+    fn setting_problems(&self) -> Vec<Problem> {
         let settings = self.committed.settings.as_ref().unwrap_or(&self.settings);
         settings.problems(&self.committed.tables)
     }
@@ -104,23 +118,18 @@ impl Compiler {
             Some(missing) => Settings::new(self.settings.config.clone(), missing.clone())?,
             None => self.settings.clone(),
         };
-        let (config, last, mut commit) = (&settings.config, &self.committed, Commit::default());
-        let is_last = (last.settings.as_ref()).is_some_and(|it| Arc::ptr_eq(it, &settings));
-        let (mut current, mut lost) = (&last.routes, Routes::default());
-        if let Some(found) = found {
-            (current, lost) = (&found.routes, last.lost_routes(config, found));
-            commit.is_full = true;
-            (self.planner.desired).touch_all(current.keys().chain(lost.keys()));
-        }
-        let (mut placed, notes) = self.planner.plan(&settings.inputs(current, &lost));
-        (commit.notes, commit.changes) = (notes, Change::worth_telling(&placed, commit.is_full));
-        placed.retain(|change| commit.is_full || change.before != change.after);
+        let (mut commit, placed) = self.plan(&settings, found);
+        let is_same = |last: &Arc<_>| Arc::ptr_eq(last, &settings);
+        let reconfigured = !self.committed.settings.as_ref().is_some_and(is_same);
+        let config = &settings.config;
+        let transaction = &mut commit.transaction;
 
-        let (mut tables, transaction) = (Vec::new(), &mut commit.transaction);
+        let mut tables = Vec::new();
+        let last = &self.committed;
         // IPv6 is the last, and may have been given up just now.
         for (index, table) in last.tables.iter().enumerate().take(config.versions.len()) {
             let Some(found) = found.and_then(|it| it.tables.get(index)) else {
-                tables.push(table.stage(config, !is_last, current, &placed, transaction));
+                tables.push(table.stage(config, reconfigured, &last.routes, &placed, transaction));
                 continue;
             };
             if let Found::Other(_) = found {
@@ -131,21 +140,43 @@ impl Compiler {
             tables.push(next);
         }
         Written::stage_departed(&mut tables, config, &commit.changes, transaction);
-        // A repair may have made the set anew.
+        // A repair may have made the lease's set anew.
         let is_repair = commit.is_full && !transaction.is_empty();
-        if self.planner.desired.renews_lease || !is_last || is_repair {
+        if self.planner.desired.renews_lease || reconfigured || is_repair {
             lease::renew(config, transaction);
         }
 
-        let is_new = |it: &Problem| commit.is_full || !self.setting_problems().contains(it);
-        (commit.notes.problems).extend(settings.problems(&tables).into_iter().filter(is_new));
-        commit.settings = (!is_last).then_some(settings);
+        let mut problems = settings.problems(&tables);
+        problems.retain(|it| commit.is_full || !self.setting_problems().contains(it));
+        commit.notes.problems.append(&mut problems);
+        commit.settings = reconfigured.then_some(settings);
         Ok(Staged {
             commit,
             compiler: self,
             placed,
             tables,
         })
+    }
+
+    /// A commit that lacks its transaction, and the Services that this must place.
+    fn plan(&mut self, settings: &Settings, found: Option<&Snapshot>) -> (Commit, Vec<Change>) {
+        let is_full = found.is_some();
+        let current = found.map_or(&self.committed.routes, |found| &found.routes);
+        let lost = found.map(|found| self.committed.lost_routes(&settings.config, found));
+        let lost = lost.unwrap_or_default();
+        if is_full {
+            let in_kernel = current.keys().chain(lost.keys());
+            self.planner.desired.touch_all(in_kernel);
+        }
+        let (mut planned, notes) = self.planner.plan(&settings.inputs(current, &lost));
+        let commit = Commit {
+            changes: Change::worth_telling(&planned, is_full),
+            notes,
+            is_full,
+            ..Commit::default()
+        };
+        planned.retain(|change| is_full || change.before != change.after);
+        (commit, planned)
     }
 }
 
@@ -166,13 +197,16 @@ impl Committed {
 impl Staged<'_> {
     /// Records that the kernel has the commit.
     pub fn apply(self) -> Commit {
-        let (mut commit, compiler) = (self.commit, self.compiler);
+        let mut commit = self.commit;
+        let compiler = self.compiler;
         let last = &mut compiler.committed;
         if let Some(settings) = &commit.settings {
-            (compiler.settings, last.settings) = (settings.clone(), Some(settings.clone()));
+            compiler.settings = settings.clone();
+            last.settings = Some(settings.clone());
         }
         if commit.is_full {
             last.tables = self.tables;
+            last.damage.clear();
             last.routes.clear();
             last.routes.reserve(self.placed.len());
         } else {

@@ -8,7 +8,7 @@ use super::report::Report;
 use crate::compiler::Compiler;
 use crate::error::{Cause, Error};
 use crate::flows::Flows;
-use crate::layout::{self, Depth};
+use crate::layout::Depth;
 use crate::model::{Config, Endpoint, Problem, Protocol, Service};
 use crate::plan::{Change, Route};
 
@@ -133,9 +133,10 @@ impl Dataplane {
         result
     }
 
-    /// Becomes readable when anybody else changes the namespace's ruleset, and when a call that
-    /// succeeded has left a repair due; then call [`repair`](Self::repair). After a commit or a repair
-    /// that failed, the caller decides when to try again. `None` with [self-repair](crate::Options::self_repair) off.
+    /// Becomes readable when anybody else changes the namespace's ruleset, and when a call has
+    /// heard of that and left a repair due; then call [`repair`](Self::repair). After a commit or a
+    /// repair that failed, the caller decides when to try again. `None` with
+    /// [self-repair](crate::Options::self_repair) off.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.kernel.alarm.as_ref().map(|alarm| alarm.both.as_fd())
     }
@@ -196,11 +197,7 @@ impl Dataplane {
     /// Every problem that stands, whichever commit reported it. Right after [`open`](Self::open), it
     /// tells of [tables that have lost rules](crate::ProblemKind::DamagedTable).
     pub fn problems(&self) -> impl Iterator<Item = Problem> {
-        let found = self.kernel.snapshot().filter(|_| !self.has_committed());
-        let tables = found.into_iter().flat_map(|it| &it.tables);
-        let damage = tables.filter_map(|found| layout::damage(found.ours()?));
-        let of_services = self.compiler.planner.problems.values().flatten().cloned();
-        (of_services.chain(self.compiler.setting_problems())).chain(damage)
+        self.compiler.problems()
     }
 
     /// The settings. After the first commit, their IP versions are those that the kernel has.

@@ -1,12 +1,13 @@
 //! Staging, sending and retrying.
 
-use nftwire::{ErrorKind as Refused, Family, IpVersion};
+use nftwire::ErrorKind::{Busy, Conflict, Exists, Full, NotFound, Unsupported};
+use nftwire::{Family, IpVersion};
 
 use super::api::Dataplane;
 use super::kernel::MOST_TRIES;
 use super::report::Report;
 use crate::compiler::Missing;
-use crate::error::{Error, Refusal};
+use crate::error::{Error, Unreadable};
 use crate::layout::{self, Depth};
 use crate::model::{Problem, ProblemKind};
 use crate::plan::Change;
@@ -24,7 +25,8 @@ impl Dataplane {
 
     /// Commits, and again while the events that this reads tell of an edit to our tables.
     pub(super) fn converge(&mut self, withdraw: &mut Withdraw<'_>) -> Result<Report, Error> {
-        let (mut report, mut tries) = (self.retry(Some(withdraw))?, 1..MOST_TRIES);
+        let mut report = self.retry(Some(withdraw))?;
+        let mut tries = 1..MOST_TRIES;
         while self.is_repair_due() && tries.next().is_some() {
             match self.retry(Some(withdraw)) {
                 Ok(later) => report.absorb(later),
@@ -51,8 +53,9 @@ impl Dataplane {
 
     /// Makes attempts for as long as the next may fare better. Without `withdraw` they are dry runs.
     pub(super) fn retry(&mut self, mut withdraw: Option<&mut Withdraw>) -> Result<Report, Error> {
-        use Refused::{Busy, Exists, Full, NotFound};
-        let (mut audited, mut missing) = (self.kernel.depth() == Some(Depth::Audit), None);
+        // An audit makes a repair due, which a dry run must not.
+        let mut may_audit = withdraw.is_some() && self.kernel.depth() != Some(Depth::Audit);
+        let mut missing = None;
         for _ in 0..MOST_TRIES {
             let error = match self.attempt(missing.as_ref(), withdraw.as_deref_mut()) {
                 Ok(report) => return Ok(report),
@@ -60,10 +63,10 @@ impl Dataplane {
             };
             tracing::debug!(%error, "an attempt to commit failed");
             match error.kernel_kind() {
-                Some(Refused::Conflict) => {}
+                Some(Conflict) => {}
                 // The tables are not what we took them for.
-                Some(NotFound | Exists | Busy | Full) if !audited => {
-                    audited = true;
+                Some(NotFound | Exists | Busy | Full) if may_audit => {
+                    may_audit = false;
                     self.kernel.distrust(Depth::Audit);
                 }
                 _ => missing = Some(self.find_missing(missing, &error).ok_or(error)?),
@@ -78,36 +81,49 @@ impl Dataplane {
         missing: Option<&Missing>,
         withdraw: Option<&mut Withdraw<'_>>,
     ) -> Result<Report, Error> {
-        let (is_first, desired) = (!self.has_committed(), &self.compiler.planner.desired);
+        let is_first = !self.has_committed();
+        let owns_table = self.compiler.planner.desired.owns_table;
         // A write that the embedder has not asked for can only be a repair.
-        let (is_unasked, owns_table) = (!desired.is_edited && !is_first, desired.owns_table);
-        let (mut report, clock) = (Report::default(), self.kernel.clock);
-        let start = clock();
-        (self.kernel).refresh(&self.compiler.settings.config, &|refusal| match is_first {
+        let is_unasked = !self.compiler.planner.desired.is_edited && !is_first;
+        let may_replace = |why: &Unreadable| match is_first {
             true => self.rebuild,
             // Once the name is ours, a table without a version is what somebody has left of ours.
-            false => matches!(refusal, Refusal::ForeignTable(_)),
-        })?;
+            false => matches!(why, Unreadable::ForeignTable(_)),
+        };
+        let clock = self.kernel.clock;
+        let mut report = Report::default();
+
+        let start = clock();
+        let config = &self.compiler.settings.config;
+        self.kernel.refresh(config, &may_replace)?;
         let read = clock();
         let staged = self.compiler.stage(self.kernel.snapshot(), missing)?;
-        (report.timings.read, report.timings.compile) = (read - start, clock() - read);
+        report.timings.read = read - start;
+        report.timings.compile = clock() - read;
 
-        let commit = &staged.commit;
-        let refused = |error| Error::refused(error, &commit.transaction);
+        let transaction = &staged.commit.transaction;
+        let refused = |error| Error::refused(error, transaction);
         let Some(withdraw) = withdraw else {
             let start = clock();
-            (self.kernel.connection.check(&commit.transaction)).map_err(refused)?;
-            (report.timings.kernel, report.commit) = (clock() - start, staged.commit);
+            self.kernel.connection.check(transaction).map_err(refused)?;
+            report.timings.kernel = clock() - start;
+            report.commit = staged.commit;
             return Ok(report);
         };
-        withdraw(&commit.changes);
-        let (mut ledger, start) = (self.flows.ledger_for(commit), clock());
-        let sent = self.kernel.commit(&commit.transaction, owns_table);
-        let undoes_edit = sent.map_err(refused).inspect_err(|_| {
-            (ledger.iter_mut()).for_each(|ledger| ledger.record_failure(&commit.changes));
-        })?;
-        (report.timings.kernel, report.commit) = (clock() - start, staged.apply());
-        report.flows = (self.flows.record(ledger, &mut report.commit)).then(|| self.flows.clone());
+        withdraw(&staged.commit.changes);
+        let mut ledger = self.flows.ledger_for(&staged.commit);
+        let start = clock();
+        let sent = self.kernel.commit(transaction, owns_table);
+        report.timings.kernel = clock() - start;
+        if let (Err(_), Some(ledger)) = (&sent, &mut ledger) {
+            ledger.record_failure(&staged.commit.changes);
+        }
+        let undoes_edit = sent.map_err(refused)?;
+
+        report.commit = staged.apply();
+        if self.flows.record(ledger, &mut report.commit) {
+            report.flows = Some(self.flows.clone());
+        }
         report.repaired = !report.transaction().is_empty() && (is_unasked || undoes_edit);
         if report.repaired && self.kernel.neighbours.repaired(clock()) {
             let cause = format!("{} keeps changing it", self.kernel.neighbours.intruder());
@@ -119,15 +135,16 @@ impl Dataplane {
     /// After a refusal, asks by dry runs whether the kernel lacks a part that we can do without,
     /// besides those that are `known`. The refusal alone cannot tell: any Service may have caused it.
     fn find_missing(&mut self, known: Option<Missing>, error: &Error) -> Option<Missing> {
-        let is_unsupported = error.kernel_kind() == Some(Refused::Unsupported);
+        let is_unsupported = error.kernel_kind() == Some(Unsupported);
         let refused = error.operation().filter(|_| is_unsupported)?;
         let (family, config) = (refused.table().family(), &self.compiler.settings.config);
         let mut missing = known.unwrap_or_else(|| self.compiler.settings.missing.clone());
-        // IPv4 comes first in the transaction, so the kernel has taken all of that.
+        // IPv4 comes first in the transaction, so the kernel has taken all of that. A stale IPv6 table
+        // is never left behind: if there is one, the probe fails for that and not as unsupported.
         let may_drop = family == Family::Ip6 && config.versions.len() == 2 && !self.has_committed();
         let mut lacks = |probe| {
             let refusal = self.kernel.connection.check(&probe).err()?;
-            (refusal.kind() == Refused::Unsupported).then(|| refusal.to_string())
+            (refusal.kind() == Unsupported).then(|| refusal.to_string())
         };
         if may_drop && let Some(refusal) = lacks(layout::probe_table(config, IpVersion::V6)) {
             missing.ipv6 = Some(refusal);

@@ -10,7 +10,7 @@ use nftwire::{Connection, ErrorKind, Event, Family, Generation, Monitor, Table, 
 
 use super::alarm::Alarm;
 use super::neighbours::Neighbours;
-use crate::error::{Cause, Error, Refusal};
+use crate::error::{Cause, Error, Unreadable};
 use crate::layout::{self, Depth, Found, Snapshot};
 use crate::model::Config;
 
@@ -21,7 +21,7 @@ const MOST_EVENTS: usize = 1 << 16;
 /// Above this many objects, the events of our own commit cost more than checking that we missed nothing.
 const MOST_TO_HEAR: usize = 64;
 
-type MayReplace<'a> = &'a dyn Fn(&Refusal) -> bool;
+type MayReplace<'a> = &'a dyn Fn(&Unreadable) -> bool;
 
 /// What the next transaction is made against. Nothing else says whether our knowledge is stale.
 #[derive(Debug)]
@@ -137,10 +137,10 @@ impl Kernel {
             self.catch_up()?;
         }
         for found in self.snapshot().into_iter().flat_map(|it| &it.tables) {
-            if let Found::Other(refusal) = found
-                && !may_replace(refusal)
+            if let Found::Other(why) = found
+                && !may_replace(why)
             {
-                let error = Cause::Table(refusal.clone()).into();
+                let error = Cause::Table(why.clone()).into();
                 self.distrust(Depth::Quick);
                 return Err(error);
             }

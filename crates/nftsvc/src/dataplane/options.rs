@@ -99,7 +99,7 @@ impl Options {
             let table = connection.sets(family, name)?;
             match Found::recognise(&mut connection, table)? {
                 Found::Nothing => {}
-                Found::Other(refusal) if !self.rebuild => return Err(Cause::Table(refusal).into()),
+                Found::Other(why) if !self.rebuild => return Err(Cause::Table(why).into()),
                 _ => transaction.delete_table(family, name),
             }
         }

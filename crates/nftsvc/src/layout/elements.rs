@@ -15,7 +15,7 @@ use crate::networks;
 use crate::plan::Route;
 
 pub(super) fn put_settings(table: &mut Table, config: &Config, version: IpVersion) {
-    let service_cidrs = networks::subtract(&config.service_cidrs, &config.excluded);
+    let service_cidrs = networks::subtract(&config.service_cidrs, &config.left_alone_sorted);
     for (set, networks) in [
         (&NAMES.service_cidrs, service_cidrs),
         (&NAMES.node_port_ips, config.node_port_networks()),

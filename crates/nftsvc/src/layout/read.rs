@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::names::{LAYOUT_VERSION, NAMES, TABLE_COMMENT, VERSION};
 use super::placement::Placement;
 use super::v1;
-use crate::error::Refusal;
+use crate::error::Unreadable;
 use crate::model::Config;
 use crate::plan::{Route, Routes};
 
@@ -27,7 +27,7 @@ pub(crate) enum Depth {
 pub(crate) enum Found {
     Nothing,
     Ours(Box<Table>, Placement),
-    Other(Refusal),
+    Other(Unreadable),
 }
 
 impl Found {
@@ -42,10 +42,10 @@ impl Found {
         let (id, state) = (table.id().clone(), table.get(&NAMES.state));
         let is_foreign = |it: Table| it.get_comment() != Some(TABLE_COMMENT);
         Ok(match state.and_then(|it| it.get(&LAYOUT_VERSION)) {
-            Some(it) if it != VERSION => Self::Other(Refusal::NewerLayout(id, it, VERSION)),
+            Some(it) if it != v1::VERSION => Self::Other(Unreadable::NewerLayout(id, it, VERSION)),
             // A table's comment cannot be changed, so it still tells if somebody deleted the version.
             None if (connection.outline(id.family(), id.name())?).is_some_and(is_foreign) => {
-                Self::Other(Refusal::ForeignTable(id))
+                Self::Other(Unreadable::ForeignTable(id))
             }
             _ => Self::Ours(table.into(), Placement::default()),
         })

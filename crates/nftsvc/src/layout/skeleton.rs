@@ -1,5 +1,7 @@
 //! All of a table that belongs to no Service.
 
+use std::sync::LazyLock;
+
 use nftwire::prelude::*;
 
 use super::keys::Lookup;
@@ -72,7 +74,8 @@ pub(super) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Ta
     table
 }
 
-/// For a dry run that asks whether the kernel can make the table. One that exists fails it too.
+/// For a dry run that asks whether the kernel can make the table. If there is one already, the answer
+/// is that it exists, and never that it is unsupported.
 pub(crate) fn probe_table(config: &Config, version: IpVersion) -> Transaction {
     let mut transaction = Transaction::new();
     transaction.reconcile(None, &skeleton(config, version, &Shape::default()));
@@ -94,12 +97,13 @@ pub(crate) fn probe_hashing(config: &Config, family: Family) -> Transaction {
 /// Other settings and the Services only add chains and rules to those of an empty table with the
 /// defaults, and none of our chains is ever empty. A rule that was replaced is not noticed.
 pub(crate) fn damage(table: &Table) -> Option<Problem> {
-    let mut versions = [IpVersion::V4, IpVersion::V6].into_iter();
-    let version = versions.find(|it| it.family() == table.family())?;
-    let least = skeleton(&Config::new(), version, &Shape::default());
+    static LEAST: LazyLock<[Table; 2]> = LazyLock::new(|| {
+        [IpVersion::V4, IpVersion::V6].map(|it| skeleton(&Config::new(), it, &Shape::default()))
+    });
+    let least = LEAST.iter().find(|it| it.family() == table.family())?;
     let rules = |table: &Table, name| table.chain(name).map_or(0, |chain| chain.rules().len());
     let mut names = least.chains().chain(table.chains()).map(|it| it.name());
-    let cause = match names.find(|&name| rules(table, name) < rules(&least, name).max(1)) {
+    let cause = match names.find(|&name| rules(table, name) < rules(least, name).max(1)) {
         _ if table.is_dormant() => "it is dormant".into(),
         None => return None,
         Some(_) if table.chains().all(|it| it.rules().is_empty()) => "it has no rules".into(),

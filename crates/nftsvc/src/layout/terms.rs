@@ -32,7 +32,7 @@ pub(super) static EXTERNAL: Flag = Flag {
 pub(super) static LOCAL_POLICY: Flag = Flag {
     id: LazyLock::new(|| SetId::new("local-policy")),
     about: "External frontends that keep outside clients on this node",
-    holds: |route| route.terms.has_outside_pool(),
+    holds: |route| route.terms.has_outside_pool,
 };
 static HAS_RANGES: Flag = Flag {
     id: LazyLock::new(|| SetId::new("firewall")),

@@ -19,6 +19,7 @@ use crate::model::{AddrPort, Balancing, Destination, FrontendKind, Protocol};
 use crate::networks;
 use crate::plan::{Affinity, Choice, Hashing, Pool, Route, Terms};
 
+pub(super) const VERSION: u32 = 1;
 /// A dump takes quadratic time, and from about this many elements on, asking by key is quicker.
 const MOST_TO_DUMP: usize = 80_000;
 const HASH_BUCKETS: usize = 1024;

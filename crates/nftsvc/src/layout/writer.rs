@@ -80,9 +80,10 @@ impl Written {
         }
         (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
         // Chains are listed in the order in which they were made, and elements in none.
-        let (mut sticky, others): (Vec<_>, _) = routes().partition(|it| it.affinity().is_some());
-        sticky.sort_unstable_by_key(|route| route.destination);
-        for route in others.into_iter().chain(sticky) {
+        let has_chains = |route: &&Route| route.affinity().is_some();
+        let (mut with_chains, others): (Vec<_>, _) = routes().partition(has_chains);
+        with_chains.sort_unstable_by_key(|route| route.destination);
+        for route in others.into_iter().chain(with_chains) {
             Placed(route, &next.placement).put(&mut table, None);
         }
         (next, table)

@@ -35,7 +35,7 @@ pub struct Config {
     pub(crate) service_cidrs: Vec<IpNet>,
     left_alone: Vec<IpNet>,
     /// The same without overlaps and sorted, for binary search.
-    pub(crate) excluded: Vec<IpNet>,
+    pub(crate) left_alone_sorted: Vec<IpNet>,
     pub(crate) affinity_capacity: u32,
     pub(crate) count_connections: bool,
     pub(crate) lease: Option<Duration>,
@@ -116,7 +116,7 @@ impl Default for Config {
             node_port_addresses: None,
             service_cidrs: Vec::new(),
             left_alone: Vec::new(),
-            excluded: Vec::new(),
+            left_alone_sorted: Vec::new(),
             affinity_capacity: 1 << 18,
             count_connections: false,
             lease: None,
@@ -193,7 +193,7 @@ impl Config {
     /// frontend in them is served, and nothing is refused or dropped.
     pub fn leave_alone(mut self, networks: impl IntoIterator<Item = IpNet>) -> Self {
         self.left_alone = networks.into_iter().collect();
-        self.excluded = networks::outermost(self.left_alone.iter().copied());
+        self.left_alone_sorted = networks::outermost(self.left_alone.iter().copied());
         self
     }
 
@@ -296,7 +296,7 @@ impl Config {
             IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8),
             IpNet::from(IpAddr::from(Ipv6Addr::LOCALHOST)),
         ];
-        networks::subtract(&wanted, &[&loopback[..], &self.excluded].concat())
+        networks::subtract(&wanted, &[&loopback[..], &self.left_alone_sorted].concat())
     }
 
     /// Checks the settings, as [`compile`](crate::compile) and

@@ -134,14 +134,27 @@ impl Endpoint {
         self.hints.as_ref().map_or(&[], |hints| &hints.nodes)
     }
 
+    /// Why the endpoint cannot be sent to, if it cannot.
+    pub(crate) fn fault(&self) -> Option<&'static str> {
+        let of_port = (self.target.port == 0).then_some("port 0 cannot be connected to");
+        of_port.or_else(|| address_fault(self.target.ip))
+    }
+
     /// Sorts by address, and puts the entry that counts first among repeats.
     pub(crate) fn rank(&self) -> impl Ord + '_ {
         (self.target, self.location, self.readiness, &self.hints)
     }
 }
 
-/// What a node answers to a load balancer's health check: how many distinct addresses of this version
-/// the ready, local ones among `endpoints` have.
+fn address_fault(ip: IpAddr) -> Option<&'static str> {
+    if ip.is_unspecified() || ip.is_multicast() {
+        return Some("it is not the address of one host");
+    }
+    (ip.to_canonical() != ip).then_some("no packet carries an IPv4-mapped address")
+}
+
+/// What a node answers to a load balancer's health check: how many distinct, usable addresses of this
+/// version the ready, local ones among `endpoints` have. Their ports do not matter.
 pub fn count_local_endpoints(
     endpoints: impl IntoIterator<Item = impl Borrow<Endpoint>>,
     version: IpVersion,
@@ -149,7 +162,8 @@ pub fn count_local_endpoints(
     let serves = |it: &Endpoint| it.is_local() && it.readiness == Readiness::Ready;
     let serving = endpoints.into_iter().filter(|it| serves(it.borrow()));
     let addresses = serving.map(|it| it.borrow().target.ip);
-    foldhash::HashSet::from_iter(addresses.filter(|&ip| IpVersion::of(ip) == version)).len()
+    let counts = |&ip: &IpAddr| IpVersion::of(ip) == version && address_fault(ip).is_none();
+    foldhash::HashSet::from_iter(addresses.filter(counts)).len()
 }
 
 impl From<SocketAddr> for AddrPort {

@@ -96,9 +96,11 @@ pub struct OneLine<'a>(pub &'a str);
 
 impl fmt::Display for OneLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_default()),
-            false => write!(f, "{c}"),
-        })
+        let mut text = String::with_capacity(self.0.len());
+        self.0.chars().for_each(|c| match c.is_control() {
+            true => text.extend(c.escape_default()),
+            false => text.push(c),
+        });
+        f.pad(&text)
     }
 }

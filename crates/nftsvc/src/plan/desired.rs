@@ -26,15 +26,15 @@ pub(super) struct Entry {
     pub intent: Intent,
     pub claims: Held,
     pub is_pending: bool,
-    /// Whether the embedder first named it since the last commit.
-    pub was_unnamed: bool,
+    /// Whether its routes, if it has any, were adopted, and the embedder has named it since.
+    pub was_adopted: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub(super) enum Intent {
     /// It was found in the kernel, and the embedder has not named it.
     #[default]
-    Unnamed,
+    Adopted,
     Serve(Service),
     Remove,
 }
@@ -110,7 +110,7 @@ impl Desired {
     fn set(&mut self, index: usize, intent: Intent) {
         let entry = &mut self.entries[index];
         if entry.intent != intent {
-            entry.was_unnamed |= std::mem::replace(&mut entry.intent, intent) == Intent::Unnamed;
+            entry.was_adopted |= std::mem::replace(&mut entry.intent, intent) == Intent::Adopted;
             self.is_edited = true;
             self.touch(index);
         }

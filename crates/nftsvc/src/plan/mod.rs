@@ -2,6 +2,7 @@
 
 mod claims;
 mod desired;
+mod invalid;
 mod masquerade;
 mod planner;
 mod pools;

@@ -10,7 +10,7 @@ use super::claims::{Claims, Held, rank};
 use super::desired::{Desired, Intent};
 use super::requests::{self, Requests};
 use super::route::{Change, Route, Routes};
-use super::{pools, selection, sources};
+use super::{invalid, pools, selection};
 use crate::model::{AddrPort, Balancing, Config, Destination, FrontendKind, Protocol, Service};
 use crate::model::{Problem, ProblemKind, count_local_endpoints};
 
@@ -82,7 +82,7 @@ impl Planner {
         while let Some(index) = pending.pop()
             && let Some((id, entry)) = entries.get_index_mut(index)
         {
-            (entry.is_pending, entry.was_unnamed) = (false, false);
+            (entry.is_pending, entry.was_adopted) = (false, false);
             self.problems.remove(id);
             if !matches!(entry.intent, Intent::Serve(_)) && !routes.contains_key(id) {
                 self.claims.replace(id, &mut entry.claims, Held::new());
@@ -105,13 +105,15 @@ impl Planner {
             routes
         };
         let draft = match &entry.intent {
-            Intent::Unnamed if !self.desired.owns_table => Draft::Keep(kept()),
-            Intent::Unnamed | Intent::Remove => Draft::Compile(Requests::new()),
+            Intent::Adopted if !self.desired.owns_table => Draft::Keep(kept()),
+            Intent::Adopted | Intent::Remove => Draft::Compile(Requests::new()),
             Intent::Serve(service) => match requests::validate(service) {
                 Ok(()) => Draft::Compile(requests::of(service, config, &mut problems)),
                 Err(problem) => {
                     problems.push(problem);
-                    Draft::Keep(tightened(kept(), service, config))
+                    let mut routes = kept();
+                    invalid::tighten(&mut routes, service, config);
+                    Draft::Keep(routes)
                 }
             },
         };
@@ -137,7 +139,7 @@ impl Planner {
         let (id, entry) = self.desired.entries.get_index(index)?;
         let service = match &entry.intent {
             Intent::Serve(service) => Some(service),
-            Intent::Unnamed | Intent::Remove => None,
+            Intent::Adopted | Intent::Remove => None,
         };
         let subject = Some(service.map_or(id, |service| &service.id));
         let mut conflicts = Vec::new();
@@ -187,21 +189,11 @@ impl Planner {
         };
         Some(Change {
             service: id.clone(),
-            was_adopted: entry.was_unnamed,
+            was_adopted: entry.was_adopted,
             before,
             after,
         })
     }
-}
-
-/// An invalid Service keeps its routes, but source ranges that it makes tighter still count.
-fn tightened(mut routes: Vec<Route>, invalid: &Service, config: &Config) -> Vec<Route> {
-    let asked = sources::despite_fault(invalid, config);
-    for route in &mut routes {
-        let asked = asked(route.destination, route.kind());
-        route.terms.sources = sources::tighter(route.terms.sources.take(), asked);
-    }
-    routes
 }
 
 impl Notes {
@@ -216,10 +208,10 @@ impl Notes {
 
     fn count_local_endpoints(&mut self, service: &Service, requests: &Requests) {
         for version in [IpVersion::V4, IpVersion::V6] {
-            let mut checked = requests.iter().filter(|it| it.terms.has_outside_pool());
+            let mut checked = requests.iter().filter(|it| it.terms.has_outside_pool);
             if checked.any(|request| request.destination.version() == version) {
                 let endpoints = service.ports.iter().flat_map(|port| &port.endpoints);
-                let valid = endpoints.filter(|it| selection::endpoint_fault(it).is_none());
+                let valid = endpoints.filter(|endpoint| endpoint.fault().is_none());
                 let count = count_local_endpoints(valid, version);
                 (self.local_endpoints).push((service.id.clone(), version, count));
             }

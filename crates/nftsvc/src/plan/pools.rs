@@ -53,7 +53,7 @@ pub(super) fn routes(
         while let Some(request) = requests.next_if(|it| group(it) == (position, version)) {
             let (first, outside) = match request.policy {
                 Policy::Cluster => (&*cluster, None),
-                Policy::Local if request.terms.has_outside_pool() => (&*cluster, Some(&*local)),
+                Policy::Local if request.terms.has_outside_pool => (&*cluster, Some(&*local)),
                 Policy::Local => (&*local, None),
             };
             let reachable = std::iter::once(first).chain(outside).flat_map(|it| &it.0);

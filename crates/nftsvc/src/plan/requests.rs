@@ -8,7 +8,6 @@ use nftwire::IpVersion;
 use smallvec::SmallVec;
 
 use super::route::Terms;
-use super::selection::endpoint_fault;
 use super::sources::MOST_FRONTENDS;
 use crate::model::{Balancing, Config, Destination, Frontend, FrontendKind, Policy, Port, Service};
 use crate::model::{Problem, ProblemKind};
@@ -99,7 +98,7 @@ pub(super) fn of(service: &Service, config: &Config, problems: &mut Vec<Problem>
     let mut requests = Requests::new();
     for (index, port) in service.ports.iter().enumerate() {
         for endpoint in &port.endpoints {
-            if let Some(cause) = endpoint_fault(endpoint) {
+            if let Some(cause) = endpoint.fault() {
                 let field = format!("endpoint {} of {}", endpoint.address(), describe(port));
                 report(ProblemKind::InvalidEndpoint, field, cause);
             }
@@ -137,7 +136,7 @@ pub(super) fn of(service: &Service, config: &Config, problems: &mut Vec<Problem>
             let field = format!("{} {}", repeat.terms.kind, repeat.destination);
             report(ProblemKind::InvalidFrontend, field, "two ports have it");
         }
-        first.terms.merge(&mut repeat.terms);
+        first.terms.tighten(&repeat.terms);
         true
     });
     requests.sort_by_key(|request| (request.port, request.destination.version()));
@@ -158,6 +157,6 @@ fn destination(
         let to = Destination::new(version.unspecified(), port.protocol, frontend.node_port);
         return is_served.then_some(to);
     };
-    let is_served = in_version(ip) && !networks::holds(&config.excluded, &ip.into());
+    let is_served = in_version(ip) && !networks::holds(&config.left_alone_sorted, &ip.into());
     is_served.then_some(Destination::new(ip, port.protocol, port.number))
 }

@@ -33,6 +33,7 @@ pub struct Route {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Terms {
     pub kind: FrontendKind,
+    pub has_outside_pool: bool,
     pub masquerading: Masquerading,
     pub sources: Ranges,
 }
@@ -42,6 +43,7 @@ impl Terms {
     pub fn plain(kind: FrontendKind, has_outside_pool: bool) -> Self {
         Self {
             kind,
+            has_outside_pool,
             masquerading: Masquerading::of(kind, has_outside_pool),
             sources: None,
         }
@@ -54,13 +56,16 @@ impl Terms {
         terms
     }
 
-    pub fn has_outside_pool(&self) -> bool {
-        self.masquerading == Masquerading::OnlyNode
-    }
-
-    /// Takes in a frontend that repeats this one's destination.
-    pub(super) fn merge(&mut self, repeat: &mut Self) {
-        self.sources = sources::tighter(self.sources.take(), repeat.sources.take());
+    /// Takes in what `other` forbids: a frontend that repeats this one, or an invalid Service's new one.
+    pub(super) fn tighten(&mut self, other: &Self) {
+        // No `..`, so that a new field does not compile until somebody has decided whether it counts.
+        let Self {
+            kind: _,
+            has_outside_pool: _,
+            masquerading: _,
+            sources,
+        } = other;
+        self.sources = sources::tighter(self.sources.take(), sources.as_deref());
     }
 }
 
@@ -210,20 +215,37 @@ impl Route {
     /// }
     /// ```
     pub fn features(&self) -> impl Iterator<Item = Feature> + use<> {
-        // No `..`, so that a new field does not compile until it is given a feature.
+        // No `..` and no `_ =>`, so that nothing new compiles until it is given a feature.
+        let Self {
+            service: _,
+            destination: _,
+            terms,
+            pool,
+            outside: _,
+            refuses,
+            hairpins,
+        } = self;
         let Terms {
             kind: _,
+            has_outside_pool,
             masquerading,
             sources,
-        } = &self.terms;
+        } = terms;
+        let Pool {
+            endpoints: _,
+            choice,
+        } = pool;
         let all = [
             (Feature::SourceRanges, sources.is_some()),
-            (Feature::Affinity, self.affinity().is_some()),
-            (Feature::Hashing, self.balancing() != Balancing::Random),
+            match choice {
+                Choice::Random => (Feature::Hashing, false),
+                Choice::Hashing(_) => (Feature::Hashing, true),
+                Choice::Affinity(_) => (Feature::Affinity, true),
+            },
             (Feature::Masquerade, *masquerading == Masquerading::All),
-            (Feature::LocalPolicy, self.outside.is_some()),
-            (Feature::Hairpin, !self.hairpins.is_empty()),
-            (Feature::Refusal, self.refuses),
+            (Feature::LocalPolicy, *has_outside_pool),
+            (Feature::Hairpin, !hairpins.is_empty()),
+            (Feature::Refusal, *refuses),
         ];
         (all.into_iter()).filter_map(|(feature, needed)| needed.then_some(feature))
     }
@@ -279,10 +301,13 @@ impl Change {
     }
 
     /// Those that differ. A table does not record which route needs a hairpin, so routes that were
-    /// read from it list those of other routes too. Dropping such a one is no change.
+    /// read from it list those of other routes too. Dropping one that another still needs is no change.
     pub(crate) fn worth_telling(all: &[Self], were_read: bool) -> Vec<Self> {
-        let hairpins = all.iter().flat_map(Self::after).flat_map(|it| &it.hairpins);
-        let needed = LazyCell::new(|| foldhash::HashSet::from_iter(hairpins));
+        let needed = LazyCell::new(|| {
+            let with_routes = all.iter().filter(|it| it.before.is_some());
+            let routes = with_routes.flat_map(Self::after);
+            foldhash::HashSet::from_iter(routes.flat_map(|route| &route.hairpins))
+        });
         let is_same = |(old, new): (&Route, &Route)| {
             let counts = |ip: &_| new.hairpins.binary_search(ip).is_ok() || !needed.contains(ip);
             let mut old = old.clone();

@@ -7,22 +7,12 @@ use crate::model::{Endpoint, Node, Policy, Port, Readiness};
 
 pub(super) type Endpoints<'a> = SmallVec<[&'a Endpoint; 8]>;
 
-/// Why an endpoint cannot be sent to, if it cannot.
-pub(super) fn endpoint_fault(endpoint: &Endpoint) -> Option<&'static str> {
-    match endpoint.target.ip {
-        _ if endpoint.target.port == 0 => Some("port 0 cannot be connected to"),
-        ip if ip.is_unspecified() || ip.is_multicast() => Some("it is not the address of one host"),
-        ip if ip.to_canonical() != ip => Some("no packet carries an IPv4-mapped address"),
-        _ => None,
-    }
-}
-
 /// The port's valid endpoints of one version, sorted, each once.
 pub(super) fn distinct(port: &Port, version: IpVersion) -> Endpoints<'_> {
     let usable = |endpoint: &&Endpoint| {
         IpVersion::of(endpoint.target.ip) == version
             && endpoint.readiness != Readiness::Down
-            && endpoint_fault(endpoint).is_none()
+            && endpoint.fault().is_none()
     };
     let mut endpoints: Endpoints = port.endpoints.iter().filter(usable).collect();
     endpoints.sort_unstable_by(|a, b| a.rank().cmp(&b.rank()));

@@ -81,3 +81,14 @@ fn a_route_names_the_features_that_it_needs_also_when_it_is_read_back() {
         }
     }
 }
+
+#[test]
+fn an_adopted_hairpin_that_goes_is_told_though_a_new_service_needs_it() {
+    let local = Endpoint::local((POD, 80));
+    drop(running([served_by(local.clone())]));
+    let mut dataplane = open();
+    drop(commit(&mut dataplane));
+    dataplane.upsert(served_by(Endpoint::remote((POD, 80))));
+    dataplane.upsert(Service::new("other").port(port(2, []).endpoint(local)));
+    assert_eq!(commit(&mut dataplane).changes().len(), 2);
+}

@@ -319,3 +319,26 @@ fn an_invalid_service_tightens_the_most_ranges_that_a_frontend_may_have() {
     assert_eq!(problems(&mut dataplane).len(), 1);
     assert!(sources().unwrap() == ranges(71_000, 25)[..15_384]);
 }
+
+#[test]
+fn an_endpoint_that_cannot_be_sent_to_passes_no_health_check() {
+    let addresses = [
+        "10.244.0.1:80",
+        "10.244.0.1:81",
+        "224.0.0.1:80",
+        "0.0.0.0:80",
+        "[::ffff:10.0.0.1]:80",
+    ];
+    let endpoints =
+        addresses.map(|it| Endpoint::local(it.parse::<std::net::SocketAddr>().unwrap()));
+    let versions = [nftsvc::IpVersion::V4, nftsvc::IpVersion::V6];
+    assert_eq!(
+        versions.map(|it| nftsvc::count_local_endpoints(&endpoints, it)),
+        [1, 0]
+    );
+}
+
+#[test]
+fn text_is_padded_after_it_is_escaped() {
+    assert_eq!(format!("{:6}|", nftsvc::OneLine("a\nb")), "a\\nb  |");
+}

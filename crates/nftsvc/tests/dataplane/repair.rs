@@ -300,3 +300,51 @@ fn a_check_that_hears_of_an_edit_wakes_the_poll() {
     drop(dataplane.check().unwrap());
     assert!(is_readable(&dataplane));
 }
+
+#[test]
+fn damage_that_was_found_stands_until_a_commit_has_mended_it() {
+    drop(running([plain(1, [1])]));
+    nft("flush chain ip nftsvc services");
+    let mut dataplane = open();
+    nft("flush chain ip nftsvc guard");
+    assert!(dataplane.repair().unwrap().is_none());
+    dataplane
+        .set_config(config().count_connections(true))
+        .unwrap();
+    drop(dataplane.check().unwrap());
+    let kinds: Vec<_> = dataplane.problems().map(|it| it.kind()).collect();
+    assert_eq!(kinds, [ProblemKind::DamagedTable]);
+    drop(commit(&mut dataplane));
+    assert_eq!(dataplane.problems().count(), 0);
+}
+
+#[test]
+fn a_check_that_the_kernel_refuses_makes_no_repair_due() {
+    let mut dataplane = running([]);
+    dataplane.upsert(plain(1, [1]));
+    // The kernel finds no set of that name.
+    let refusal = testkit::inject::lacking(libc::NFPROTO_IPV4, "frontends", || dataplane.check());
+    assert!(refusal.unwrap_err().operation().is_some());
+    assert!(!is_readable(&dataplane) && dataplane.repair().unwrap().is_none());
+}
+
+#[test]
+fn an_adopted_service_loses_the_endpoint_whose_affinity_rules_were_deleted() {
+    let hour = std::time::Duration::from_secs(3600);
+    drop(running([plain(1, 1..4).affinity(hour)]));
+    let saved = nft("list ruleset");
+    let kept: Vec<_> = saved
+        .lines()
+        .filter(|it| !it.contains("to 10.244.0.3:"))
+        .collect();
+    nft("flush ruleset");
+    nft(&kept.join("\n"));
+    let mut dataplane = open();
+    drop(commit(&mut dataplane));
+    assert_converged(&mut dataplane);
+    let endpoints = open().routes().next().unwrap().endpoints();
+    assert_eq!(
+        endpoints,
+        Vec::from_iter(pods(1..3).iter().map(|it| it.address()))
+    );
+}
