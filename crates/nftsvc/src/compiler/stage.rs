@@ -124,7 +124,7 @@ impl Compiler {
         let config = &settings.config;
         let transaction = &mut commit.transaction;
 
-        let mut tables = Vec::new();
+        let mut tables = Vec::with_capacity(config.versions.len());
         let last = &self.committed;
         // IPv6 is the last, and may have been given up just now.
         for (index, table) in last.tables.iter().enumerate().take(config.versions.len()) {

@@ -58,7 +58,7 @@ pub(super) fn put_route(table: &mut Table, route: &Route) {
     let (owner, (address, protocol, port)) = (escape(&route.service), key(route.destination));
     frontends.insert((address, protocol, port)).comment(&owner);
     let endpoints = &mut table[&NAMES.endpoint_counts];
-    for endpoint in route.pools().flat_map(|pool| &pool.endpoints) {
+    for endpoint in route.all_endpoints() {
         let pair = (address, protocol, port, endpoint.ip, endpoint.port);
         endpoints.insert(pair).comment(&owner);
     }

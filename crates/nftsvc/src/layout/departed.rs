@@ -111,7 +111,7 @@ pub(super) fn replace(
 
 fn put(set: &mut Set<Pair>, old: &Route, staying: &[AddrPort]) {
     let (address, protocol, port) = key(old.destination);
-    for endpoint in old.pools().flat_map(|pool| &pool.endpoints) {
+    for endpoint in old.all_endpoints() {
         if staying.binary_search(endpoint).is_err() && set.len() < MOST {
             let pair = (address, protocol, port, endpoint.ip, endpoint.port);
             set.insert(pair).timeout(LINGER);

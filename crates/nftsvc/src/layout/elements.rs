@@ -54,11 +54,12 @@ impl<'a> Placed<'a> {
             terms::put(table, route);
         }
         counters::put_route(table, route);
-        for (view, slots) in self.slots() {
-            let theirs = counterpart.and_then(|other| other.slots().find(|it| it.0 == view));
-            self.put_slots(table, view, slots, theirs.map_or(&[], |it| it.1));
-        }
         for (view, pool) in View::pools(route) {
+            self.put_slots(
+                table,
+                view,
+                counterpart.map_or(&[], |other| other.slots(view)),
+            );
             let verdict = if let Some(chain) = affinity::add_chain(table, route, pool, placement) {
                 Verdict::jump(&chain)
             } else if let Some(picker) = Picker::of(route.destination, view, pool) {
@@ -81,16 +82,18 @@ impl<'a> Placed<'a> {
         if old.frontends != new.frontends {
             self.put_frontend(table);
         }
-        for (view, slots) in self.slots() {
+        for (view, _) in View::pools(self.0) {
             if old.backends[view as usize] != new.backends[view as usize] {
-                self.put_slots(table, view, slots, &[]);
+                self.put_slots(table, view, &[]);
             }
         }
     }
 
-    fn slots(self) -> impl Iterator<Item = (View, &'a [AddrPort])> {
-        let (to, pools) = (self.0.destination, View::pools(self.0).enumerate());
-        pools.map(move |(index, (view, pool))| (view, self.1.slots((to, index), pool)))
+    fn slots(self, view: View) -> &'a [AddrPort] {
+        let pool = View::pools(self.0).enumerate().find(|it| it.1.0 == view);
+        pool.map_or(&[], |(index, (_, pool))| {
+            self.1.slots((self.0.destination, index), pool)
+        })
     }
 
     fn put_frontend(self, table: &mut Table) {
@@ -98,7 +101,11 @@ impl<'a> Placed<'a> {
         element.comment(escape(&self.0.service));
     }
 
-    fn put_slots(self, table: &mut Table, view: View, slots: &[AddrPort], except: &[AddrPort]) {
+    fn put_slots(self, table: &mut Table, view: View, except: &[AddrPort]) {
+        let slots = self.slots(view);
+        if except.starts_with(slots) {
+            return;
+        }
         let (address, protocol, port) = key(self.0.destination);
         let (map, mut except) = (&mut table[&NAMES.backends[view as usize]], except.iter());
         for (slot, to) in (0..).zip(slots).filter(|it| except.next() != Some(it.1)) {

@@ -27,12 +27,12 @@ impl Placement {
     pub(super) fn slots<'a>(&'a self, at: PoolKey, pool: &'a Pool) -> &'a [AddrPort] {
         match &pool.choice {
             Choice::Hashing(hashing) => &hashing.buckets,
-            _ => self.slots.get(&at).unwrap_or(&pool.endpoints),
+            _ => self.slots.get(&at).map_or(&pool.endpoints, |it| it),
         }
     }
 
     pub(super) fn set_slots(&mut self, at: PoolKey, pool: &Pool, slots: Box<[AddrPort]>) {
-        if slots != pool.endpoints && !matches!(pool.choice, Choice::Hashing(_)) {
+        if *slots != *pool.endpoints && !matches!(pool.choice, Choice::Hashing(_)) {
             self.slots.insert(at, slots);
         }
     }
@@ -48,7 +48,7 @@ impl Placement {
                     with_affinity.extend(pool.affinity().map(|it| (&change.service, it, pool)));
                     let (at, was) = ((route.destination, index), old.map(Route::pools));
                     let before = was.and_then(|mut it| Some(self.slots(at, it.nth(index)?)));
-                    if let Some(before) = before.filter(|it| **it != *pool.endpoints) {
+                    if let Some(before) = before.filter(|it| !stays_sorted(it, &pool.endpoints)) {
                         next.set_slots(at, pool, arrange(&pool.endpoints, before));
                     }
                 }
@@ -75,7 +75,7 @@ impl Placement {
             for (index, pool) in route.pools().enumerate() {
                 self.slots.remove(&(route.destination, index));
                 if let Some(affinity) = pool.affinity() {
-                    for &endpoint in &pool.endpoints {
+                    for &endpoint in pool.endpoints.iter() {
                         self.ids.remove(&(affinity.port, endpoint));
                     }
                 }
@@ -85,6 +85,11 @@ impl Placement {
         self.ids.extend(next.ids);
         self.last_id = next.last_id;
     }
+}
+
+/// Whether endpoints have come or gone only at the end.
+fn stays_sorted(slots: &[AddrPort], endpoints: &[AddrPort]) -> bool {
+    slots.iter().zip(endpoints).all(|(old, new)| old == new)
 }
 
 /// Gives each of the sorted endpoints one of the slots `0..n`: the one it had, if it can.

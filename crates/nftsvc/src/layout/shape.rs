@@ -78,17 +78,24 @@ pub(super) struct Totals {
     optional: BTreeMap<Optional, usize>,
 }
 
+type Step<'a> = (&'a Route, Option<&'a Route>, isize);
+
 impl Usage {
-    /// The counts once these routes have come (1) or gone (-1).
-    pub fn next<'a>(&self, steps: impl Iterator<Item = (&'a Route, isize)>) -> Self {
+    /// The counts once these routes have come (1) or gone (-1). Each comes with the route that it
+    /// replaces or is replaced by, as what both need is not worth counting.
+    pub fn next<'a>(&self, steps: impl Iterator<Item = Step<'a>>) -> Self {
         let (mut totals, mut shared) = (self.totals.clone(), IndexMap::default());
-        for (route, step) in steps {
+        let is_cluster_ip = |route: &Route| route.kind() == FrontendKind::ClusterIp;
+        for (route, other, step) in steps {
             totals.count(route, step);
-            let cluster_ip =
-                (route.kind() == FrontendKind::ClusterIp).then_some(route.destination.ip);
-            let hairpins = route.hairpins.iter().copied().map(Shared::Hairpin);
-            for element in hairpins.chain(cluster_ip.map(Shared::ClusterIp)) {
-                *shared.entry(element).or_insert(0) += step;
+            let mut count = |element| *shared.entry(element).or_insert(0) += step;
+            for ip in &route.hairpins {
+                if other.is_none_or(|other| other.hairpins.binary_search(ip).is_err()) {
+                    count(Shared::Hairpin(*ip));
+                }
+            }
+            if is_cluster_ip(route) && !other.is_some_and(is_cluster_ip) {
+                count(Shared::ClusterIp(route.destination.ip));
             }
         }
         totals.pickers.retain(|_, count| *count > 0);
@@ -150,7 +157,9 @@ impl Totals {
             backends: std::array::from_fn(backends),
             cluster_ips: size(self.cluster_ips, current.sizes.cluster_ips),
         };
-        let mut pickers: BTreeSet<_> = self.pickers.keys().copied().collect();
+        let (mut pickers, mut optional) = (BTreeSet::new(), BTreeSet::new());
+        pickers.extend(self.pickers.keys());
+        optional.extend(self.optional.keys());
         // The kernel walks a map for each new chain that uses it, so while the map is large an
         // idle chain is worth keeping. There is a fixed number of them.
         pickers.extend(current.pickers.iter().filter(|picker| {
@@ -160,7 +169,7 @@ impl Totals {
         Shape {
             sizes,
             pickers,
-            optional: self.optional.keys().copied().collect(),
+            optional,
             affinity_capacity: current.affinity_capacity,
         }
     }

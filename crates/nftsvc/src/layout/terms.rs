@@ -67,7 +67,7 @@ impl Flag {
 /// The kernel does not flag a translation that changes nothing, so it looks like a miss.
 pub(super) fn is_own_endpoint(route: &Route) -> bool {
     let to = route.destination;
-    let mut endpoints = route.pools().flat_map(|pool| &pool.endpoints);
+    let mut endpoints = route.all_endpoints();
     endpoints.any(|it| it.port == to.port && (to.is_node_port() || it.ip == to.ip))
 }
 

@@ -135,7 +135,7 @@ pub(super) fn decode(table: &Table, version: IpVersion, placement: &mut Placemen
         };
         let pool = read(0, views.find(has_endpoints).unwrap_or(own));
         let outside = is_local.then(|| read(1, OUTSIDE));
-        let endpoints = outside.iter().chain([&pool]).flat_map(|it| &it.endpoints);
+        let endpoints = outside.iter().chain([&pool]).flat_map(|it| &*it.endpoints);
         let may_return = |&ip: &IpAddr| hairpin.is_some_and(|set| set.contains(&(ip, ip)));
         Some(Route {
             hairpins: sorted(endpoints.map(|it| it.ip).filter(may_return).collect()),
@@ -240,7 +240,7 @@ fn ranges(table: &Table) -> HashMap<Destination, Vec<IpNet>> {
     ranges
 }
 
-fn sorted<T: Ord>(mut items: Vec<T>) -> Box<[T]> {
+fn sorted<T: Ord, List: From<Vec<T>>>(mut items: Vec<T>) -> List {
     items.sort_unstable();
     items.dedup();
     items.into()

@@ -26,9 +26,9 @@ pub(crate) struct Written {
     departed: Departed,
     shape: Shape,
     /// What `shape` and the settings came to. A staged change has one only if it differs.
-    skeleton: Option<Table>,
+    skeleton: Option<Box<Table>>,
     /// Scratch: two tables with the skeleton's sets and no elements, which are slow to make.
-    fragments: Mutex<Option<[Table; 2]>>,
+    fragments: Mutex<Option<Box<[Table; 2]>>>,
 }
 
 impl Written {
@@ -63,13 +63,13 @@ impl Written {
         let routes = || (all.iter()).flat_map(|it| Route::of_version(it.after(), version));
         let (mut next, nothing) = (Self::found(version, found), Usage::default());
         next.placement = next.placement.next(&self.placement, all, version);
-        next.usage = nothing.next(routes().map(|route| (route, 1)));
+        next.usage = nothing.next(routes().map(|route| (route, None, 1)));
         next.shape = next.usage.totals.shape(&next.shape);
         if next.shape.affinity_capacity == 0 {
             next.shape.affinity_capacity = config.affinity_capacity;
         }
         let mut table = skeleton(config, version, &next.shape);
-        next.skeleton = Some(table.clone());
+        next.skeleton = Some(table.clone().into());
 
         put_last_affinity_id(&mut table, &next.placement);
         let totals = &next.usage.totals;
@@ -100,65 +100,77 @@ impl Written {
         transaction: &mut Transaction,
     ) -> Self {
         let version = self.version;
-        let old = || (changes.iter()).flat_map(|it| Route::of_version(it.before(), version));
-        let new = || (changes.iter()).flat_map(|it| Route::of_version(it.after(), version));
-        let usage = (self.usage).next(new().map(|it| (it, 1)).chain(old().map(|it| (it, -1))));
-        let shape = usage.totals.shape(&self.shape);
+        // Each route of this version, with the one on the other side of its change.
+        let steps = changes.iter().flat_map(|it| {
+            let side = move |these, others, step| {
+                let routes = Route::of_version(these, version);
+                routes.map(move |route| (route, Route::find(others, route.destination), step))
+            };
+            side(it.after(), it.before(), 1).chain(side(it.before(), it.after(), -1))
+        });
+        let is_idle = !reconfigured && steps.clone().next().is_none();
+        let usage = self.usage.next(steps.clone());
+        let shape = match is_idle {
+            true => self.shape.clone(),
+            false => usage.totals.shape(&self.shape),
+        };
         let is_reshaped = reconfigured || shape != self.shape;
         let next = Self {
             version,
             placement: self.placement.next(&self.placement, changes, version),
             usage,
             departed: self.departed,
-            skeleton: is_reshaped.then(|| skeleton(config, version, &shape)),
+            skeleton: is_reshaped.then(|| skeleton(config, version, &shape).into()),
             shape,
             fragments: Mutex::default(),
         };
-        if !is_reshaped && old().chain(new()).next().is_none() {
+        if is_idle {
             return next;
         }
         let (placement, shape) = (&next.placement, &next.shape);
 
         let mut scratch = (self.fragments.lock()).unwrap_or_else(PoisonError::into_inner);
-        let [mut before, mut after] = match (&self.skeleton, &next.skeleton, scratch.take()) {
-            (Some(before), Some(after), _) => [before.clone(), after.clone()],
+        let mut fragments = match (&self.skeleton, &next.skeleton, scratch.take()) {
+            (Some(before), Some(after), _) => Box::new([before, after].map(|it| Table::clone(it))),
             (_, _, Some(fragments)) => fragments,
             _ => {
                 // Clones share their definitions, which spares comparing them.
                 let empty = empty_sets(config, version, shape);
-                [empty.clone(), empty]
+                Box::new([empty.clone(), empty])
             }
         };
+        let [before, after] = &mut *fragments;
         if shape.sizes != self.shape.sizes {
             let changed: foldhash::HashSet<_> = changes.iter().map(|it| &it.service).collect();
             let others = routes.iter().filter(|(id, _)| !changed.contains(id));
             let others = others.flat_map(|(_, routes)| Route::of_version(routes, version));
             let others = others.map(|route| Placed(route, &self.placement));
-            for placed in others.chain(new().map(|route| Placed(route, placement))) {
-                placed.put_resized(&mut after, self.shape.sizes, shape.sizes);
+            let new = steps.filter(|it| it.2 > 0);
+            for placed in others.chain(new.map(|(route, ..)| Placed(route, placement))) {
+                placed.put_resized(after, self.shape.sizes, shape.sizes);
             }
         }
         for (shared, arrives) in self.usage.toggled(&next.usage) {
-            put_shared(if arrives { &mut after } else { &mut before }, shared);
+            put_shared(if arrives { after } else { before }, shared);
         }
         for change in changes {
             let was = (change.before(), &self.placement);
-            put_fragment(&mut before, version, was, (change.after(), placement));
-            put_fragment(&mut after, version, (change.after(), placement), was);
+            put_fragment(before, version, was, (change.after(), placement));
+            put_fragment(after, version, (change.after(), placement), was);
         }
         if placement.last_id != self.placement.last_id {
-            put_last_affinity_id(&mut before, &self.placement);
-            put_last_affinity_id(&mut after, placement);
+            put_last_affinity_id(before, &self.placement);
+            put_last_affinity_id(after, placement);
         }
-        transaction.reconcile(Some(&before), &after);
+        transaction.reconcile(Some(before), after);
 
         let is_small = |table: &Table| {
             table.chains().len() == 0 && table.sets().all(|set| set.len() <= MOST_TO_REUSE)
         };
-        if is_small(&before) && is_small(&after) {
+        if is_small(before) && is_small(after) {
             before.clear_elements();
             after.clear_elements();
-            *scratch = Some([before, after]);
+            *scratch = Some(fragments);
         }
         next
     }

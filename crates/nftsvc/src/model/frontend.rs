@@ -1,4 +1,5 @@
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -201,7 +202,7 @@ impl Sources {
 }
 
 /// What packets are sent to: an address, a protocol and a port. At most one Service owns it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Destination {
     /// Unspecified for a node port.
     pub(crate) ip: IpAddr,
@@ -240,6 +241,17 @@ impl Destination {
 
     pub(crate) fn is_node_port(&self) -> bool {
         self.ip.is_unspecified()
+    }
+}
+
+/// A change looks destinations up many times, and the derived hash is slower.
+impl Hash for Destination {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u32(u32::from(self.port) << 8 | self.protocol as u32);
+        match self.ip {
+            IpAddr::V4(ip) => state.write_u32(ip.to_bits()),
+            IpAddr::V6(ip) => state.write_u128(ip.to_bits()),
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Gives a Service's requests their endpoints.
 
 use std::cell::LazyCell;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,7 +46,12 @@ pub(super) fn routes(
                     None if balancing == Balancing::Random => Choice::Random,
                     None => hashing(balancing, &mut endpoints),
                 };
-                (endpoints, choice)
+                let here = endpoints
+                    .iter()
+                    .filter(|it| it.location != Location::Remote);
+                let here: SmallVec<[_; 8]> = here.map(|it| it.target.ip).collect();
+                let endpoints = endpoints.iter().map(|it| it.target).collect();
+                (Pool { endpoints, choice }, here)
             })
         });
         while let Some(request) = requests.next_if(|it| group(it) == (position, version)) {
@@ -56,33 +60,34 @@ pub(super) fn routes(
                 Policy::Local if request.terms.has_outside_pool => (&*cluster, Some(&*local)),
                 Policy::Local => (&*local, None),
             };
-            let reachable = std::iter::once(first).chain(outside).flat_map(|it| &it.0);
-            // Under an external Local policy, a pod of another node comes by without masquerade.
-            let may_return =
-                reachable.filter(|it| outside.is_some() || it.location != Location::Remote);
-            let mut hairpins: Vec<IpAddr> = may_return.map(|it| it.target.ip).collect();
-            hairpins.sort_unstable();
+            let mut hairpins = first.1.clone();
+            if let Some(outside) = outside {
+                // Under an external Local policy, a pod of another node comes by without masquerade.
+                hairpins = SmallVec::from_iter(first.0.endpoints.iter().map(|it| it.ip));
+                let is_new = |ip: &&_| {
+                    first
+                        .0
+                        .endpoints
+                        .binary_search_by_key(*ip, |it| it.ip)
+                        .is_err()
+                };
+                hairpins.extend(outside.1.iter().filter(is_new).copied());
+                hairpins.sort_unstable();
+            }
             hairpins.dedup();
             routes.push(Route {
                 service: id.clone(),
                 destination: request.destination,
                 terms: request.terms,
-                pool: pool(first),
-                outside: outside.map(|it| pool(it).into()),
+                pool: first.0.clone(),
+                outside: outside.map(|it| it.0.clone().into()),
                 refuses,
-                hairpins: hairpins.into(),
+                hairpins: hairpins[..].into(),
             });
         }
     }
     routes.sort_unstable_by_key(|route| route.destination);
     routes
-}
-
-fn pool((endpoints, choice): &(Endpoints<'_>, Choice)) -> Pool {
-    Pool {
-        endpoints: endpoints.iter().map(|endpoint| endpoint.target).collect(),
-        choice: choice.clone(),
-    }
 }
 
 /// Rounds up. Affinity counts in seconds, which every datapath and clock rate keeps exactly.

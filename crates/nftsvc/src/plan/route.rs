@@ -72,8 +72,8 @@ impl Terms {
 /// The endpoints that one kind of client is sent to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pool {
-    /// Sorted, each once.
-    pub endpoints: Box<[AddrPort]>,
+    /// Sorted, each once. The frontends of a port share it.
+    pub endpoints: Arc<[AddrPort]>,
     pub choice: Choice,
 }
 
@@ -255,6 +255,11 @@ impl Route {
         std::iter::once(&self.pool).chain(self.outside.as_deref())
     }
 
+    /// Those of both pools, so one may come twice.
+    pub(crate) fn all_endpoints(&self) -> impl Iterator<Item = &AddrPort> {
+        self.pools().flat_map(|pool| &*pool.endpoints)
+    }
+
     /// The route to a destination, among routes that are sorted by theirs.
     pub(crate) fn find(routes: &[Self], destination: Destination) -> Option<&Self> {
         let found = routes.binary_search_by_key(&destination, |route| route.destination);
@@ -270,7 +275,10 @@ impl Route {
     }
 
     /// Those of `all` that have this IP version.
-    pub(crate) fn of_version(all: &[Self], version: IpVersion) -> impl Iterator<Item = &Self> {
+    pub(crate) fn of_version(
+        all: &[Self],
+        version: IpVersion,
+    ) -> impl Iterator<Item = &Self> + Clone {
         (all.iter()).filter(move |route| route.destination.version() == version)
     }
 }
