@@ -13,8 +13,12 @@ OTHER = ["service other ip=vip11 ports=80/tcp", "endpoints other r2 ports=8080/t
 
 
 async def test_an_outage_changes_nothing_even_if_the_daemon_restarts_in_it(node: Node) -> None:
+    async def ruleset() -> str:
+        """With handles, which show a rule that was written again, and without the time that the lease has left."""
+        return await node.run("nft", "--handle", "--stateless", "list", "ruleset")
+
     first = await node.nftsvc()
-    rules = await node.run("nft", "--handle", "list", "ruleset")
+    rules = await ruleset()
     async with node.undisturbed():
         node.cluster.stop("kube-apiserver")
         await first.says("cannot follow")
@@ -22,10 +26,10 @@ async def test_an_outage_changes_nothing_even_if_the_daemon_restarts_in_it(node:
         assert await first.stop() == 0
         second = node.launch()
         await second.says("cannot follow", 2)
-        assert await node.run("nft", "--handle", "list", "ruleset") == rules
+        assert await ruleset() == rules
         await node.cluster.start()
         await second.says("the rules are in place changed=0")
-        assert await node.run("nft", "--handle", "list", "ruleset") == rules
+        assert await ruleset() == rules
 
 
 async def test_a_server_that_restarts_behind_a_partition_is_caught_up_with(node: Node) -> None:
