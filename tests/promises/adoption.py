@@ -26,14 +26,18 @@ async def state_is_adopted(release: Release, node: Node, command: str, masquerad
         layouts, generation, maps = await _layouts(node), _generation(node), _pinned_maps()
         assert bool(maps) == bool(node.traffic.cgroup)
         assert not daemon or await daemon.stop() == 0
-        await program_node(node, ours, command, *flags)
+        # A lease is the one thing that a daemon writes with nothing to change, so it first runs without.
+        daemon = await program_node(node, ours, command, *flags, *(["--lease=0"] if daemon else []))
+        if await _layouts(node) == layouts:
+            assert _generation(node) == generation, "the tables were written to, though their layout is the same"
+        if daemon:
+            assert await daemon.stop() == 0
+            await program_node(node, ours, command, *flags)
 
     _assert_kept(before, await _view(node, ours))
     assert await _connections(node, "default/dormant") == clients.opened["vip12"]
     assert await _connections(node, "default/sticky") == clients.opened["vip11"]
     assert await clients.crowd("vip12") == dormant, "clients lost their affinity"
-    if await _layouts(node) == layouts:
-        assert _generation(node) == generation, "the tables were written to, though their layout is the same"
     # Another layout of the maps has another folder.
     if {path.parent for path in _pinned_maps()} == {path.parent for path in maps}:
         assert maps.items() <= _pinned_maps().items(), "maps were replaced, though their layout is the same"

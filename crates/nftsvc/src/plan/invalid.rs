@@ -13,12 +13,12 @@ pub(super) fn tighten(routes: &mut [Route], service: &Service, config: &Config) 
         port.frontends.iter().filter_map(move |frontend| {
             let to = Destination::new(frontend.address?, port.protocol, port.number);
             let terms = move || Terms::of(port, frontend, to.version(), config);
-            (!to.is_node_port()).then_some((to, frontend.kind, terms))
+            Some((to, frontend.kind, terms))
         })
     });
     let balancers = routes.iter().filter(|it| it.kind() == LoadBalancer);
     let mut unlisted = HashSet::from_iter(balancers.map(|route| route.destination));
-    for (to, _, terms) in frontends.clone() {
+    for (to, _, terms) in frontends.clone().filter(|it| !it.0.is_node_port()) {
         if let Ok(index) = routes.binary_search_by_key(&to, |route| route.destination) {
             routes[index].terms.tighten(&terms());
             unlisted.remove(&to);

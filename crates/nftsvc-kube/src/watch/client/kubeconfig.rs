@@ -9,10 +9,11 @@ use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::uri::Scheme;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::access::{Access, Secret, Url, User, read};
-use super::plugin::Plugin;
+use super::plugin::{Answer, Plugin};
 use crate::document;
 use crate::notice::Quoted;
 use crate::watch::error::{About, BoxError, Result};
@@ -29,7 +30,9 @@ pub(super) fn find(server: &ApiServer) -> Result<Access> {
             None => in_cluster(),
         };
     };
-    let (documents, _) = document::parse_leniently(&read(path)?)?;
+    let bytes = read(path)?;
+    let (mut documents, _) = document::parse_leniently(&bytes)?;
+    restore_secrets(&mut documents, &bytes);
     let root = |value| Section {
         path: String::new(),
         value,
@@ -60,6 +63,30 @@ pub(super) fn find(server: &ApiServer) -> Result<Access> {
     let access = in_cluster().map_err(|_| cause.as_str())?;
     tracing::warn!("using the pod's service account, and not the kubeconfig {path:?}: {cause}");
     Ok(access)
+}
+
+/// YAML rounds an unquoted secret that looks like a float, unless it is asked for text.
+fn restore_secrets(documents: &mut [Value], bytes: &[u8]) {
+    #[derive(Default, Deserialize)]
+    #[serde(default)]
+    struct Secrets {
+        users: Vec<Secrets>,
+        user: Option<Box<Secrets>>,
+        token: Option<String>,
+        password: Option<String>,
+    }
+    let typed: Vec<Secrets> = document::parse(bytes).unwrap_or_default();
+    for (document, secrets) in documents.iter_mut().zip(typed) {
+        for (index, entry) in secrets.users.into_iter().enumerate() {
+            let user = entry.user.unwrap_or_default();
+            for (key, text) in [("token", user.token), ("password", user.password)] {
+                let value = document.pointer_mut(&format!("/users/{index}/user/{key}"));
+                if let (Some(value), Some(text)) = (value.filter(|it| it.is_f64()), text) {
+                    *value = text.into();
+                }
+            }
+        }
+    }
 }
 
 fn in_cluster() -> Result<Access> {
@@ -96,7 +123,7 @@ fn access(url: &str, cluster: &Section<'_>, user: &Section<'_>) -> Result<Access
         authorization: authorization(user)?,
         token_file: user.file("tokenFile")?,
         identity: identity(user)?,
-        plugin: plugin(&user.field("exec")?, url, cluster)?,
+        plugin: plugin(&user.field("exec")?, url, cluster)?.or(provider_command(user)?),
         impersonation: impersonation(user)?,
     };
     let usual = match authority.is_none() && !is_insecure && user.is_anonymous() {
@@ -115,7 +142,7 @@ fn access(url: &str, cluster: &Section<'_>, user: &Section<'_>) -> Result<Access
 }
 
 fn authorization(user: &Section<'_>) -> Result<Option<String>> {
-    // YAML has already rounded such a number.
+    // Its digits could not be restored, as in JSON.
     if let Some(key) = ["token", "password"]
         .iter()
         .find(|key| user.value[key].is_f64())
@@ -124,8 +151,12 @@ fn authorization(user: &Section<'_>) -> Result<Option<String>> {
     }
     let provider = user.field("auth-provider")?;
     let stored = provider.field("config")?;
-    let provided = stored.text("id-token")?.or(stored.text("access-token")?);
-    if provided.is_none() && !provider.value.is_null() {
+    // A stored access token is only the last answer of the command, if there is one.
+    let has_command = stored.text("cmd-path")?.is_some();
+    let provided = stored
+        .text("id-token")?
+        .or(stored.text("access-token")?.filter(|_| !has_command));
+    if provided.is_none() && !has_command && !provider.value.is_null() {
         return Err(user.fault("auth-provider", "it holds no token: use exec instead"));
     }
     if let Some(token) = provided.or(user.text("token")?) {
@@ -184,6 +215,35 @@ fn plugin(exec: &Section<'_>, url: &str, cluster: &Section<'_>) -> Result<Option
         command,
         arguments: exec.texts("args")?,
         variables,
+        answer: Answer::ExecCredential,
+    }))
+}
+
+/// The command of the provider `gcp`, which client-go no longer has.
+fn provider_command(user: &Section<'_>) -> Result<Option<Plugin>> {
+    let config = user.field("auth-provider")?.field("config")?;
+    let Some(command) = config.text("cmd-path")? else {
+        return Ok(None);
+    };
+    // From `{.credential.access_token}` to `/credential/access_token`.
+    let pointer = |path: String| {
+        let steps = path
+            .split(['{', '}', '"', '$', '.', '[', ']', '\''])
+            .filter(|it| !it.is_empty());
+        steps.flat_map(|step| ["/", step]).collect()
+    };
+    let arguments = config.text("cmd-args")?.unwrap_or_default();
+    Ok(Some(Plugin {
+        command: command.into(),
+        arguments: arguments.split_whitespace().map(Into::into).collect(),
+        variables: Vec::new(),
+        answer: match config.text("token-key")?.map(pointer) {
+            Some(token) => Answer::Fields(
+                token,
+                config.text("expiry-key")?.map(pointer).unwrap_or_default(),
+            ),
+            None => Answer::Token,
+        },
     }))
 }
 

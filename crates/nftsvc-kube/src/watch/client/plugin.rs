@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio::time::{Instant, timeout};
@@ -19,6 +19,15 @@ pub(super) struct Plugin {
     pub command: PathBuf,
     pub arguments: Vec<String>,
     pub variables: Vec<(String, String)>,
+    pub answer: Answer,
+}
+
+/// What a plugin prints.
+pub(super) enum Answer {
+    ExecCredential,
+    /// JSON, with the token and its expiry at these pointers.
+    Fields(String, String),
+    Token,
 }
 
 /// What a plugin answered.
@@ -38,7 +47,7 @@ impl Issued {
 
 impl Plugin {
     pub async fn run(&self) -> Result<Issued> {
-        let issued = timeout(TIMEOUT, async { parse(&self.output().await?) }).await;
+        let issued = timeout(TIMEOUT, async { self.answer.parse(&self.output().await?) }).await;
         let issued = issued.unwrap_or_else(|_| Err("it did not end in time".into()));
         issued.about(format_args!("the credential plugin {:?}", self.command))
     }
@@ -63,19 +72,29 @@ impl Plugin {
     }
 }
 
-fn parse(output: &[u8]) -> Result<Issued> {
-    let answer: Value = document::parse(output)?.pop().unwrap_or_default();
-    let text = |key| answer["status"][key].as_str().filter(|it| !it.is_empty());
-    let pem = |key| text(key).map(Vec::from);
-    let expiry = text("expirationTimestamp").map(str::parse).transpose();
-    let issued = Issued {
-        token: text("token").map(Into::into),
-        identity: pem("clientCertificateData").zip(pem("clientKeyData")),
-        at: Instant::now(),
-        expiry: expiry.about("status.expirationTimestamp")?,
-    };
-    match issued.token.is_some() || issued.identity.is_some() {
-        true => Ok(issued),
-        false => Err("its status has neither a token nor a certificate and key".into()),
+impl Answer {
+    fn parse(&self, output: &[u8]) -> Result<Issued> {
+        let answer = || Result::<Value>::Ok(document::parse(output)?.pop().unwrap_or_default());
+        let status = match self {
+            Self::ExecCredential => answer()?.get("status").cloned().unwrap_or_default(),
+            Self::Fields(token, expiry) => {
+                let answer = answer()?;
+                json!({"token": answer.pointer(token), "expirationTimestamp": answer.pointer(expiry)})
+            }
+            Self::Token => json!({"token": str::from_utf8(output)?.trim()}),
+        };
+        let text = |key| status[key].as_str().filter(|it| !it.is_empty());
+        let pem = |key| text(key).map(Vec::from);
+        let expiry = text("expirationTimestamp").map(str::parse).transpose();
+        let issued = Issued {
+            token: text("token").map(Into::into),
+            identity: pem("clientCertificateData").zip(pem("clientKeyData")),
+            at: Instant::now(),
+            expiry: expiry.about("status.expirationTimestamp")?,
+        };
+        match issued.token.is_some() || issued.identity.is_some() {
+            true => Ok(issued),
+            false => Err("its status has neither a token nor a certificate and key".into()),
+        }
     }
 }

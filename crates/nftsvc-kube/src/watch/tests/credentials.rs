@@ -113,6 +113,20 @@ fn users_are_read_as_client_go_reads_them() {
             "Bearer 1234",
         ),
         ("token: 0123", "Bearer 0123"),
+        (
+            "token: 123456.0123456789012340",
+            "Bearer 123456.0123456789012340",
+        ),
+        ("username: me, password: 1.50", "Basic bWU6MS41MA=="),
+        (
+            "auth-provider: {name: gcp, config: {cmd-path: echo, cmd-args: a}}",
+            "Bearer a",
+        ),
+        (
+            r#"auth-provider: {name: gcp, config: {access-token: old, cmd-path: echo,
+               cmd-args: '{"a": {"b": "new"}}', token-key: '{.a.b}'}}"#,
+            "Bearer new",
+        ),
         ("token: a, exec: {command: absent}", "Bearer a"),
         ("username: me, password: pass", "Basic bWU6cGFzcw=="),
         (
@@ -188,7 +202,7 @@ fn an_unusable_kubeconfig_is_named_with_its_field_and_not_quoted() {
             user("{token: [secret]}"),
             "users[0].user.token: expected text",
         ),
-        (user("{token: 123456.1234567890123456}"), "put it in quotes"),
+        (user("{token: a, token: 1.50}"), "put it in quotes"),
         (user("{tokenFile: absent}"), "the token file"),
         (user("{client-certificate-data: YWJj}"), "client-key"),
         (user("{auth-provider: {name: gcp}}"), "use exec instead"),
