@@ -3,7 +3,7 @@
 use core::mem::transmute;
 use core::ptr::null;
 
-use crate::layout::{Address, Ip};
+use crate::layout::{Address, InterfaceName, Ip};
 
 pub const TCP: u32 = 6;
 pub const TCP_CONNECT_CALLBACK: u32 = 3;
@@ -91,6 +91,22 @@ impl Call {
     #[inline(always)]
     pub fn namespace(&self) -> u64 {
         helper!(122, fn(&Self) -> u64, self)
+    }
+
+    /// Has the socket use only routes through this interface. Fails if there is none of that name.
+    #[inline(always)]
+    pub fn bind_to(&self, interface: &InterfaceName) -> bool {
+        const SOL_SOCKET: u64 = 1;
+        const SO_BINDTODEVICE: u64 = 25;
+        helper!(
+            49,
+            fn(&Self, u64, u64, &InterfaceName, usize) -> i64,
+            self,
+            SOL_SOCKET,
+            SO_BINDTODEVICE,
+            interface,
+            size_of::<InterfaceName>()
+        ) == 0
     }
 
     /// If a socket of the caller's namespace listens for `address`: whether it is bound to that

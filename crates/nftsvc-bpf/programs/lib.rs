@@ -10,7 +10,7 @@ mod kernel;
 mod layout;
 
 use kernel::*;
-use layout::{Address, Entry, Ip, PodAddress, Settings, Slot, hairpin_bits};
+use layout::{Address, Entry, InterfaceName, Ip, PodAddress, Settings, Slot, hairpin_bits};
 
 const PROCEED: i32 = 1;
 
@@ -70,6 +70,10 @@ map! {
 map! {
     /// The address from which each pod reaches cluster IPs.
     POD_SOURCES: LRU_HASH<Pod, Ip>, 4096, 0
+}
+map! {
+    /// The pods that have only one interface, by their address.
+    POD_INTERFACES: HASH<Ip, InterfaceName>, 4096, 0
 }
 map! {
     /// Freed with the socket, so it never fills up.
@@ -132,7 +136,9 @@ fn connect<const V6: bool>(call: &mut Call) -> Option<()> {
         let listener = call.listener(&frontend);
         require(!listener.is_some_and(|has_address| has_address || is_localhost))?;
     } else {
-        require_unmasqueraded_pod(socket, namespace, &frontend, first.hairpins)?;
+        let source = unmasqueraded_source(socket, namespace, &frontend, first.hairpins)?;
+        // The pod may have gained an interface since the loader looked.
+        require(call.bind_to(&POD_INTERFACES.get(&source)?))?;
     }
 
     let endpoint = match ((random() as u64 * first.count as u64) >> 32) as u32 {
@@ -150,12 +156,12 @@ fn connect<const V6: bool>(call: &mut Call) -> Option<()> {
 
 /// This does not depend on the endpoint that is drawn, or nftables' second draw would skew the odds.
 #[inline(always)]
-fn require_unmasqueraded_pod(
+fn unmasqueraded_source(
     socket: &Socket,
     namespace: u64,
     frontend: &Address,
     hairpins: u64,
-) -> Option<()> {
+) -> Option<Ip> {
     let is_v4 = is_v4(&frontend.ip) as u32;
     let pod = Pod {
         namespace,
@@ -174,7 +180,7 @@ fn require_unmasqueraded_pod(
         length: 8 * size_of::<PodAddress>() as u32,
         address: PodAddress { is_v4, ip },
     })?;
-    Some(())
+    Some(ip)
 }
 
 #[inline(always)]

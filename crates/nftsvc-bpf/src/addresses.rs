@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
+use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 use nftsvc::nftwire::Connection;
@@ -12,7 +13,11 @@ use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use crate::error::{Context, Error};
 use crate::layout::Ip;
+use crate::rtnetlink::enable;
 use crate::target::{is_routed, words};
+
+/// How long a listing is trusted if the events of pods' namespaces cannot be heard.
+const UNHEARD_FOR: Duration = Duration::from_secs(5);
 
 /// The number by which programs know this thread's network namespace. It is never used again.
 #[allow(unsafe_code)]
@@ -34,21 +39,28 @@ pub(crate) struct BoundAddresses {
     connection: Connection,
     events: OwnedFd,
     is_due: bool,
+    /// When a listing is due without an event.
+    expiry: Option<Instant>,
 }
 
 impl BoundAddresses {
-    pub fn watch() -> Result<Self, Error> {
+    /// With `pods`, a change of a pod's interfaces counts too.
+    pub fn watch(pods: bool) -> Result<Self, Error> {
         let action = "watch the node's addresses";
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let events = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None);
         let events = events.map_err(io::Error::from).doing(action)?;
-        let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
+        // It needs CAP_NET_BROADCAST.
+        let is_deaf = pods && enable(&events, libc::NETLINK_LISTEN_ALL_NSID).is_err();
+        let links = if pods { libc::RTMGRP_LINK } else { 0 };
+        let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR | links) as u32;
         let joined = rustix::net::bind(&events, &SocketAddrNetlink::new(0, groups));
         joined.map_err(io::Error::from).doing(action)?;
         Ok(Self {
             connection: Connection::open().doing(action)?,
             events,
             is_due: true,
+            expiry: is_deaf.then(Instant::now),
         })
     }
 
@@ -61,6 +73,9 @@ impl BoundAddresses {
         let next_event = || rustix::net::recv(&self.events, &mut [0; 1], RecvFlags::empty());
         while let Ok(_) | Err(Errno::NOBUFS) = next_event() {
             self.is_due = true;
+        }
+        if let Some(expiry) = self.expiry.as_mut().filter(|it| **it <= Instant::now()) {
+            (*expiry, self.is_due) = (Instant::now() + UNHEARD_FOR, true);
         }
         if !self.is_due {
             return None;

@@ -7,14 +7,15 @@ use foldhash::{HashMap, HashSet};
 use nftsvc::{Change, Config, Dataplane, Report, Route};
 
 use crate::addresses::{BoundAddresses, namespace_cookie};
+use crate::cgroup::Cgroup;
 use crate::deadline::Deadline;
 use crate::endpoints::Endpoints;
 use crate::layout::Address;
 use crate::pins::Pins;
+use crate::pod_interfaces::PodInterfaces;
 use crate::pod_networks::PodNetworks;
-use crate::programs::{self, Cgroup};
 use crate::target::{self, Target};
-use crate::{Error, Options};
+use crate::{Error, Options, programs};
 
 /// Programs on a cgroup that follow one [`Dataplane`].
 ///
@@ -28,6 +29,7 @@ use crate::{Error, Options};
 pub struct SocketLb {
     endpoints: Endpoints,
     pod_networks: PodNetworks,
+    pod_interfaces: Option<PodInterfaces>,
     deadline: Deadline,
     bound: BoundAddresses,
     localhost_node_ports: bool,
@@ -77,8 +79,9 @@ impl SocketLb {
         Ok(Self {
             endpoints: Endpoints::adopt(&maps, options.capacity)?,
             pod_networks: PodNetworks::adopt(&maps)?,
+            pod_interfaces: (options.pods.then(|| PodInterfaces::adopt(&maps))).transpose()?,
             deadline: Deadline::adopt(&maps)?,
-            bound: BoundAddresses::watch()?,
+            bound: BoundAddresses::watch(options.pods)?,
             localhost_node_ports: options.localhost_node_ports,
             withdrawn: HashSet::default(),
             is_behind: true,
@@ -130,8 +133,8 @@ impl SocketLb {
         result
     }
 
-    /// Becomes readable when the node's addresses change; then call [`repair`](Self::repair). A
-    /// cluster IP that is bound on the node is left to nftables.
+    /// Becomes readable when the node's addresses or the pods' interfaces change; then call
+    /// [`repair`](Self::repair). A cluster IP that is bound on the node is left to nftables.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.bound.descriptor()
     }
@@ -200,6 +203,9 @@ impl SocketLb {
     /// Returns whether frontends that were hidden are to be published again.
     fn follow_addresses(&mut self) -> bool {
         let addresses = self.bound.changed();
+        if let (Some(_), Some(pod_interfaces)) = (&addresses, &mut self.pod_interfaces) {
+            pod_interfaces.refresh();
+        }
         let has_released = addresses.is_some_and(|bound| self.endpoints.hide_only(bound));
         self.is_behind |= has_released;
         has_released

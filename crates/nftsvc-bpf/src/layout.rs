@@ -5,6 +5,9 @@
 /// An address in network byte order. IPv4 is mapped into IPv6.
 pub type Ip = [u32; 4];
 
+/// Padded with zeros.
+pub type InterfaceName = [u8; 16];
+
 /// An address and a port, in network byte order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(C)]

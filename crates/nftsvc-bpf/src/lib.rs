@@ -35,14 +35,17 @@
 
 mod addresses;
 mod balancer;
+mod cgroup;
 mod deadline;
 mod endpoints;
 mod error;
 mod layout;
 mod options;
 mod pins;
+mod pod_interfaces;
 mod pod_networks;
 mod programs;
+mod rtnetlink;
 mod status;
 mod target;
 
@@ -67,6 +70,12 @@ const _: () = {
 /// If what is pinned cannot be opened or removed.
 pub fn remove(config: &nftsvc::Config) -> Result<bool, Error> {
     Options::default().remove(config)
+}
+
+/// Whether `cgroup` is the mount that a container gets of its own cgroup, and not the host's. Programs
+/// on it balance that container's sockets and no others.
+pub fn is_confined(cgroup: impl AsRef<std::path::Path>) -> bool {
+    cgroup::Cgroup::open(cgroup.as_ref()).is_ok_and(|cgroup| cgroup.is_confined())
 }
 
 /// What is installed for `config`'s table in this thread's network namespace, if anything.

@@ -2,8 +2,9 @@ use std::path::{Path, PathBuf};
 
 use nftsvc::Config;
 
-use crate::pins::Pins;
-use crate::{Error, SocketLb, Status};
+use crate::cgroup::Cgroup;
+use crate::pins::{Pins, check_file_system};
+use crate::{Error, SocketLb, Status, addresses, programs};
 
 /// How a [`SocketLb`] is opened.
 #[derive(Clone, Debug)]
@@ -32,7 +33,9 @@ impl Options {
     ///
     /// Connections that nftables would masquerade are still left to it, and so is the first one of
     /// each pod, which shows the pod's address. Where [pods](nftsvc::Pods) are known by their
-    /// interface, which `connect()` cannot see, all of them are left to it.
+    /// interface, which `connect()` cannot see, all of them are left to it. So is a pod with several
+    /// interfaces, which might route an endpoint another way than the cluster IP, and one that is newer
+    /// than the last commit or [repair](SocketLb::repair).
     pub fn pods(mut self, pods: bool) -> Self {
         self.pods = pods;
         self
@@ -67,6 +70,18 @@ impl Options {
     /// The same as there.
     pub fn open(&self, cgroup: impl AsRef<Path>, config: &Config) -> Result<SocketLb, Error> {
         SocketLb::open_with(self, cgroup.as_ref(), config)
+    }
+
+    /// Looks for what [`open`](Self::open) needs, and loads and changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// Those of `open` that show without loading a program.
+    pub fn check(&self, cgroup: impl AsRef<Path>) -> Result<(), Error> {
+        programs::check_prerequisites()?;
+        Cgroup::open(cgroup.as_ref())?;
+        addresses::namespace_cookie()?;
+        check_file_system(&self.file_system)
     }
 
     /// [`remove`](crate::remove) in this [file system](Self::file_system).

@@ -4,6 +4,7 @@
 //! nftsvc/TABLE@NAMESPACE/      locked while a SocketLb is open
 //!   v1-CAPACITY/               the maps; another layout or capacity gets another folder
 //!     links-FINGERPRINT/       the attached programs; others take over the same maps
+//!       confined               there if the cgroup is only a container's
 //!       cgroup                 a symbolic link, made last
 //! ```
 //!
@@ -44,15 +45,7 @@ impl Pins {
     }
 
     pub fn create(file_system: &Path, config: &Config, namespace: u64) -> Result<Self, Error> {
-        let is_mounted = match file_system_type(file_system) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => false,
-            found => found.doing("reach the BPF file system")? == BPF_FS_MAGIC,
-        };
-        if !is_mounted {
-            let path = file_system.display();
-            let message = format!("no BPF file system at {path}: run `mount -t bpf bpf {path}`");
-            return Err(Error::new(ErrorKind::FileSystem, message));
-        }
+        check_file_system(file_system)?;
         let pins = Self::locate(file_system, config, namespace);
         create_folder(&pins.0)?;
         Ok(pins)
@@ -117,6 +110,19 @@ impl Pins {
         }
         self.remove()
     }
+}
+
+pub(crate) fn check_file_system(path: &Path) -> Result<(), Error> {
+    let is_mounted = match file_system_type(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => false,
+        found => found.doing("reach the BPF file system")? == BPF_FS_MAGIC,
+    };
+    if !is_mounted {
+        let path = path.display();
+        let message = format!("no BPF file system at {path}: run `mount -t bpf bpf {path}`");
+        return Err(Error::new(ErrorKind::FileSystem, message));
+    }
+    Ok(())
 }
 
 pub(crate) fn file_system_type(path: &Path) -> io::Result<u32> {

@@ -1,21 +1,23 @@
 //! Loads the programs and attaches them to a cgroup.
 
 use std::fs::File;
-use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, CgroupSockAddr, Program, ProgramError, SockOps};
 use aya::{Ebpf, EbpfLoader};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::cgroup::Cgroup;
 use crate::error::{Context, Error, ErrorKind};
 use crate::layout::{Settings, mix};
-use crate::pins::{create_folder, file_system_type, remove_folder, subfolders};
-use crate::{Options, deadline, endpoints, pod_networks};
+use crate::pins::{create_folder, remove_folder, subfolders};
+use crate::{Options, deadline, endpoints, pod_interfaces, pod_networks};
 
 pub(crate) const LINKS: &str = "links-";
 pub(crate) const CGROUP_LINK: &str = "cgroup";
+pub(crate) const CONFINED_LINK: &str = "confined";
 pub(crate) const POD_PROGRAM: &str = "nftsvc_pods";
 
 /// In the order of attachment: no connection is rewritten before it can be disguised.
@@ -26,43 +28,18 @@ const PROGRAMS: [&str; 5] = [
     "nftsvc_connect4",
     "nftsvc_connect6",
 ];
-const MAPS: [&str; 5] = [
+const MAPS: [&str; 6] = [
     endpoints::MAP,
     pod_networks::MAP,
+    pod_interfaces::MAP,
     deadline::MAP,
     "POD_SOURCES",
     "NOTES",
 ];
-const CGROUP2_MAGIC: u32 = 0x6367_7270;
 
 // SAFETY: it is `repr(C)`, made of integers, and has no padding.
 #[allow(unsafe_code)]
 unsafe impl aya::Pod for Settings {}
-
-pub(crate) struct Cgroup {
-    path: PathBuf,
-    folder: File,
-    id: u64,
-}
-
-impl Cgroup {
-    pub fn open(path: &Path) -> Result<Self, Error> {
-        let refusal = || {
-            let hint = "`findmnt -t cgroup2` shows where they are";
-            let message = format!("{} is not a cgroup v2 ({hint})", path.display());
-            Error::new(ErrorKind::Cgroup, message)
-        };
-        let failed = |error| refusal().because(error);
-        let path = path.canonicalize().map_err(failed)?;
-        if !path.is_dir() || file_system_type(&path).map_err(failed)? != CGROUP2_MAGIC {
-            return Err(refusal());
-        }
-        let action = format!("open {}", path.display());
-        let folder = File::open(&path).doing(&action)?;
-        let id = folder.metadata().doing(&action)?.ino();
-        Ok(Self { path, folder, id })
-    }
-}
 
 /// aya probes the kernel once for each process, and would remember a refusal as a missing feature.
 pub(crate) fn check_prerequisites() -> Result<(), Error> {
@@ -145,7 +122,11 @@ fn pin_links(mut ebpf: Ebpf, names: &[&str], cgroup: &Cgroup, links: &Path) -> R
         let link = link.probing(&format!("attach {name} to {}", cgroup.path.display()))?;
         link.pin(links.join(name)).doing(&format!("pin {name}"))?;
     }
-    symlink(&cgroup.path, links.join(CGROUP_LINK)).doing("record the cgroup")
+    let record = |name| symlink(&cgroup.path, links.join(name)).doing("record the cgroup");
+    if cgroup.is_confined() {
+        record(CONFINED_LINK)?;
+    }
+    record(CGROUP_LINK)
 }
 
 fn link(program: &mut Program, cgroup: &File) -> Result<FdLink, ProgramError> {

@@ -7,7 +7,7 @@ use nftsvc::Route;
 use crate::deadline::Deadline;
 use crate::pins::{Pins, subfolders};
 use crate::pod_networks::PodNetworks;
-use crate::programs::{CGROUP_LINK, LINKS, POD_PROGRAM};
+use crate::programs::{CGROUP_LINK, CONFINED_LINK, LINKS, POD_PROGRAM};
 use crate::{Error, endpoints, target};
 
 /// What the attached programs do, as read from the kernel by [`status`](crate::status).
@@ -16,6 +16,7 @@ pub struct Status {
     cgroup: PathBuf,
     pods: bool,
     has_lapsed: bool,
+    is_confined: bool,
     frontends: BTreeMap<SocketAddr, Vec<SocketAddr>>,
 }
 
@@ -37,6 +38,7 @@ impl Status {
                     cgroup,
                     pods: pods && !PodNetworks::adopt(&maps)?.is_empty(),
                     has_lapsed,
+                    is_confined: links.join(CONFINED_LINK).is_symlink(),
                     frontends: lists.filter(|_| !has_lapsed).collect(),
                 }));
             }
@@ -58,6 +60,11 @@ impl Status {
     /// Whether the [lease](nftsvc::Config::lease) has run out, so that nothing is balanced.
     pub fn has_lapsed(&self) -> bool {
         self.has_lapsed
+    }
+
+    /// Whether the cgroup was [confined](crate::is_confined) to the container that attached the programs.
+    pub fn is_confined(&self) -> bool {
+        self.is_confined
     }
 
     /// The TCP addresses that are balanced, in order, each with its sorted endpoints. A node port is on

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 
 use nftsvc::{Endpoint, Pods, Service};
 use nftsvc_bpf::SocketLb;
-use testkit::cgroup;
+
 use testkit::net::{Address, GATEWAY};
+use testkit::{cgroup, ip};
 
 use crate::rig::*;
 
@@ -110,5 +111,65 @@ fn a_pod_that_is_masqueraded_is_left_to_nftables() {
             }
             rig.expect(WEB, By::Bpf, &[1]);
         }
+    });
+}
+
+/// Gives the pod an interface on which nobody answers, with routes to remote pod 1.
+fn plug_second_interface(rig: &Rig) {
+    let [v4, v6] = remote(1).map(|endpoint| endpoint.ip());
+    rig.pod.run(|| {
+        ip(&format!(
+            "link add link pod1 name net1 type macvlan
+             address add 172.30.0.5/24 dev net1
+             address add fd00:30::5/64 dev net1
+             link set net1 up
+             route add {v4} via 172.30.0.1
+             route add {v6} via fd00:30::1"
+        ))
+    });
+}
+
+#[test]
+fn a_pod_with_a_second_interface_is_left_to_nftables_for_as_long_as_it_has_it() {
+    cgroup::test(|cgroup| {
+        let rig = Rig::new();
+        plug_second_interface(&rig);
+        let mut proxy = Proxy::serving(cgroup, SocketLb::options().pods(true), web([1, 2]));
+        rig.pod.run(|| rig.expect(WEB, By::Nftables, &[1, 2]));
+
+        rig.pod.run(|| ip("link delete net1"));
+        proxy.repair();
+        rig.pod.run(|| rig.expect(WEB, By::Bpf, &[1, 2]));
+
+        rig.pod.run(|| ip("address add 10.244.2.200/24 dev pod1"));
+        proxy.repair();
+        rig.pod.run(|| rig.expect(WEB, By::Nftables, &[1, 2]));
+    });
+}
+
+#[test]
+fn an_interface_that_the_loader_has_not_seen_yet_gets_no_connection() {
+    cgroup::test(|cgroup| {
+        let rig = Rig::new();
+        let mut proxy = Proxy::serving(cgroup, SocketLb::options().pods(true), web([1]));
+        drop(rig.pod.run(|| WEB.map(|to| rig.connect(to))));
+        plug_second_interface(&rig);
+        for (to, source) in [(WEB[0], POD[0]), (WEB[1], POD[1]), (WEB_MAPPED, POD[0])] {
+            let flow = rig.pod.run(|| rig.connect(to));
+            assert_eq!((flow.by, flow.source), (By::Bpf, source.address().ip()));
+        }
+        proxy.repair();
+        rig.pod.run(|| rig.expect(WEB, By::Nftables, &[1]));
+    });
+}
+
+#[test]
+fn a_new_pod_is_left_to_nftables_until_the_loader_has_seen_it() {
+    cgroup::test(|cgroup| {
+        let mut proxy = Proxy::serving(cgroup, SocketLb::options().pods(true), web([1]));
+        let rig = Rig::new();
+        rig.pod.run(|| rig.expect(WEB, By::Nftables, &[1]));
+        proxy.repair();
+        rig.pod.run(|| rig.expect(WEB, By::Bpf, &[1]));
     });
 }
