@@ -81,6 +81,7 @@ impl Apply {
         ignore_signals();
         let report = writer.commit(&mut dataplane).map_err(with_remedy)?;
         writer.warn_if_full();
+        (self.socket_lb.confinement().iter()).for_each(output::warning);
         outcome.problems(report.problems());
         let mut summary = summary(&report);
         match report.into_flow_cleanup().run() {

@@ -102,7 +102,7 @@ impl Input {
 }
 
 /// Puts the manifests in a folder, in the order of their names, in the folder's place.
-fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+pub fn expand(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
         if is_stdin(path) || !path.is_dir() {

@@ -2,14 +2,19 @@
 
 mod apply;
 mod cleanup;
+mod doctor;
 mod explain;
+mod finding;
+mod flows;
 mod input;
 mod memory;
 mod options;
 mod output;
 mod render;
+mod rules;
 #[cfg(feature = "daemon")]
 mod run;
+mod selection;
 #[cfg_attr(not(feature = "socket-lb"), path = "socket_lb/absent.rs")]
 mod socket_lb;
 mod status;
@@ -26,7 +31,8 @@ Exit status:
   1  failed, and nothing was changed
   2  the command line is wrong, and nothing was changed
   3  some object is invalid, and the rest was done
-  4  the rules are in place, but stale UDP flows could not be deleted";
+  4  the rules are in place, but stale UDP flows could not be deleted
+  5  doctor has a warning";
 
 /// Kubernetes Services on nftables.
 #[derive(Parser)]
@@ -41,6 +47,11 @@ enum Command {
     Explain(explain::Explain),
     /// Show the Services that the kernel has.
     Status(status::Status),
+    /// Show the tracked connections to Services, and their endpoints.
+    Flows(flows::Flows),
+    /// Say what would break on this node, and how to mend it. It changes nothing.
+    #[command(after_help = EXIT_STATUS)]
+    Doctor(doctor::command::Doctor),
     /// Delete our tables.
     Cleanup(cleanup::Cleanup),
     /// Replace kube-proxy: follow the API server until stopped.
@@ -60,6 +71,8 @@ fn main() -> ExitCode {
         Command::Render(command) => command.run(),
         Command::Explain(command) => command.run(),
         Command::Status(command) => command.run(),
+        Command::Flows(command) => command.run(),
+        Command::Doctor(command) => command.run(),
         Command::Cleanup(command) => command.run(),
         #[cfg(feature = "daemon")]
         Command::Run(command) => command.run(),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
 use nftsvc::{Config, ErrorKind, IpNet, IpVersion, Masquerade};
-use nftsvc_kube::{Cluster, ProxyConfig, limits};
+use nftsvc_kube::{Cluster, Mode, ProxyConfig, limits};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -134,6 +134,17 @@ impl ProxyOptions {
         };
         let bytes = input::read(path, limits::CONFIG_BYTES)?;
         ProxyConfig::read(&bytes).with_context(|| input::name(path))
+    }
+
+    /// The priorities at which the daemon translates destinations, and masquerades.
+    pub fn daemon_priorities(&self, mode: Mode) -> (i32, i32) {
+        // In the other modes kube-proxy's rules come before those that plugins append to iptables'
+        // chains. At the same priority, the order would depend on who started first.
+        let lead = i32::from(mode != Mode::Nftables);
+        (
+            self.dnat_priority.unwrap_or(-100 - lead),
+            self.snat_priority.unwrap_or(100 - lead),
+        )
     }
 
     /// An empty cluster whose configuration is valid.

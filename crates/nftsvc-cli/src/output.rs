@@ -16,6 +16,7 @@ pub enum Outcome {
     Misused = 2,
     SomeInvalid = 3,
     FlowsLeft = 4,
+    Unwell = 5,
 }
 
 /// A fault of the command line that clap cannot see.

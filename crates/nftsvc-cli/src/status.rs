@@ -15,10 +15,13 @@ use serde_json::{Value, json};
 
 use crate::options::{TableOptions, with_remedy};
 use crate::output::{self, Outcome, count, family};
+use crate::selection::Selection;
 use crate::socket_lb::Balanced;
 
 #[derive(Args)]
 pub struct Status {
+    #[command(flatten)]
+    selection: Selection,
     /// Print JSON, for programs.
     #[arg(long)]
     json: bool,
@@ -33,8 +36,7 @@ impl Status {
         let options = Dataplane::options().self_repair(false);
         let dataplane = ManuallyDrop::new(options.open(config.clone()).map_err(with_remedy)?);
         let statistics = Statistics::read(&mut kernel, &config)?;
-        let mut routes: Vec<_> = dataplane.routes().collect();
-        routes.sort_by_key(|route| (route.service(), route.kind(), route.destination()));
+        let routes = self.selection.routes(&dataplane)?;
         let services: Vec<_> = routes.chunk_by(|a, b| a.service() == b.service()).collect();
         let balanced = Balanced::read(dataplane.config())?;
         let (name, damaged) = (

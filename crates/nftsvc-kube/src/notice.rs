@@ -7,6 +7,7 @@ use std::fmt::{self, Write};
 pub struct Notice {
     severity: Severity,
     text: String,
+    is_mode_difference: bool,
 }
 
 /// How much a [`Notice`] matters.
@@ -24,7 +25,11 @@ pub enum Severity {
 impl Notice {
     pub(crate) fn new(severity: Severity, text: impl fmt::Display) -> Self {
         let text = nftsvc::OneLine(&text.to_string()).to_string();
-        Self { severity, text }
+        Self {
+            severity,
+            text,
+            is_mode_difference: false,
+        }
     }
 
     pub(crate) fn error(text: impl fmt::Display) -> Self {
@@ -35,6 +40,13 @@ impl Notice {
         Self::new(Severity::Warning, text)
     }
 
+    pub(crate) fn mode_difference(text: impl fmt::Display) -> Self {
+        Self {
+            is_mode_difference: true,
+            ..Self::warning(text)
+        }
+    }
+
     /// The same notice, with `subject` in front of its text.
     pub(crate) fn about(&self, subject: impl fmt::Display) -> Self {
         Self::new(self.severity, format_args!("{subject}: {}", self.text))
@@ -43,6 +55,12 @@ impl Notice {
     /// How much it matters.
     pub fn severity(&self) -> Severity {
         self.severity
+    }
+
+    /// Whether it tells how nftsvc differs from kube-proxy's iptables or IPVS mode. The configuration
+    /// does not show whether that matters on a given node.
+    pub fn is_mode_difference(&self) -> bool {
+        self.is_mode_difference
     }
 }
 

@@ -1,7 +1,5 @@
 //! Removes the rules that kube-proxy left, once ours are in place.
 
-mod unreachable;
-
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,40 +11,8 @@ use nftsvc::nftwire::{Connection, Table, Transaction};
 
 use super::pace::Backoff;
 use super::{Shared, process};
-
-const NFTABLES_TABLE: &str = "kube-proxy";
-
-/// The chains of iptables mode. `KUBE-FIREWALL` is the kubelet's too, and stays.
-const IPTABLES_CHAINS: [(&str, &[&str]); 3] = [
-    (
-        "nat",
-        &[
-            "SERVICES",
-            "NODEPORTS",
-            "POSTROUTING",
-            "MARK-MASQ",
-            "PROXY-CANARY",
-            "SVC-",
-            "SVL-",
-            "EXT-",
-            "FW-",
-            "SEP-",
-            "XLB-",
-        ],
-    ),
-    (
-        "filter",
-        &[
-            "SERVICES",
-            "EXTERNAL-SERVICES",
-            "FORWARD",
-            "NODEPORTS",
-            "PROXY-FIREWALL",
-            "PROXY-CANARY",
-        ],
-    ),
-    ("mangle", &["PROXY-CANARY"]),
-];
+use crate::doctor;
+use crate::rules::kube_proxy::{self, TABLE as NFTABLES_TABLE};
 
 /// A step that is taken once, and never on a timer: that would undo a rollback.
 pub struct SwitchOver {
@@ -98,7 +64,9 @@ impl SwitchOver {
 
 /// Removes in one transaction what netlink can reach, and names the commands for the rest.
 pub fn remove(config: &Config) -> Result<()> {
-    unreachable::warn();
+    let unreachable = doctor::leftovers::unreachable();
+    let warnings = unreachable.iter().filter(|finding| finding.is_warning);
+    warnings.for_each(|finding| tracing::warn!("{finding}"));
     let remove = || -> Result<Vec<String>> {
         let mut connection = Connection::open()?;
         let (mut transaction, mut removed) = (Transaction::new(), Vec::new());
@@ -114,10 +82,9 @@ pub fn remove(config: &Config) -> Result<()> {
             if name == NFTABLES_TABLE && name != config.get_table_name() {
                 transaction.destroy_table(family, name);
                 removed.push(format!("table {family} {name}"));
-            } else if let Some((_, chains)) =
-                IPTABLES_CHAINS.iter().find(|(table, _)| *table == name)
+            } else if kube_proxy::has_chains_in(name)
                 && let Some(table) = connection.outline(family, name)?
-                && let count @ 1.. = remove_chains(&mut transaction, &table, chains)
+                && let count @ 1.. = remove_chains(&mut transaction, &table)
             {
                 removed.push(format!("{count} chains of {family} {name}"));
             }
@@ -139,15 +106,8 @@ pub fn remove(config: &Config) -> Result<()> {
 }
 
 /// Says how many chains go. One that another program's chain jumps to has to stay, but is emptied.
-fn remove_chains(transaction: &mut Transaction, table: &Table, names: &[&str]) -> usize {
-    let is_kube_proxys = |chain: &str| {
-        let fits = |rest: &str, name: &str| {
-            rest == name || (name.ends_with('-') && rest.starts_with(name))
-        };
-        chain
-            .strip_prefix("KUBE-")
-            .is_some_and(|rest| names.iter().any(|name| fits(rest, name)))
-    };
+fn remove_chains(transaction: &mut Transaction, table: &Table) -> usize {
+    let is_kube_proxys = |chain: &str| kube_proxy::owns_chain(table.name(), chain);
     let (theirs, others): (Vec<_>, Vec<_>) = table
         .chains()
         .partition(|chain| is_kube_proxys(chain.name()));

@@ -28,9 +28,10 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use nftsvc::{Config, Dataplane};
 use nftsvc_kube::watch::{ApiServer, Watcher};
-use nftsvc_kube::{Cluster, LogFormat, Mode, Notice, ProxyConfig, Severity};
+use nftsvc_kube::{Cluster, LogFormat, Notice, ProxyConfig, Severity};
 
 use crate::cleanup::Cleanup;
+use crate::doctor::Setup;
 use crate::options::{ProxyOptions, TableOptions, with_remedy};
 use crate::output::{Misuse, Outcome};
 use crate::socket_lb::SocketLbOptions;
@@ -99,6 +100,7 @@ struct Shared {
     metrics: Metrics,
     kernel_metrics: statistics::KernelMetrics,
     switch_over: SwitchOver,
+    setup: Setup,
 }
 
 impl Shared {
@@ -153,6 +155,7 @@ impl Run {
             metrics: Metrics::new()?,
             kernel_metrics: statistics::KernelMetrics::new()?,
             switch_over: SwitchOver::new(alone),
+            setup: Setup::new(&config, &self.proxy, &self.socket_lb, !alone),
         });
         process::claim_resources(config.oom_score_adj);
         process::abort_on_panic();
@@ -189,11 +192,8 @@ impl Run {
         if self.lease > 0 {
             defaults = defaults.lease(Duration::from_secs(self.lease));
         }
-        if config.mode != Mode::Nftables {
-            // There kube-proxy's rules come before those that plugins append to iptables' chains. At
-            // the same priority, the order would depend on who started first.
-            defaults = defaults.dnat_priority(-101).snat_priority(99);
-        }
+        let (dnat, snat) = self.proxy.daemon_priorities(config.mode);
+        let defaults = defaults.dnat_priority(dnat).snat_priority(snat);
         self.proxy.cluster_over(defaults, config)
     }
 
@@ -243,7 +243,9 @@ impl Run {
 
 /// Logs notices. With `strict`, it then fails if one was a doubt.
 fn tell(notices: &[Notice], strict: bool) -> Result<()> {
-    notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+    // Of the differences from other modes, the node's examination tells those that apply.
+    let told = notices.iter().filter(|it| !it.is_mode_difference());
+    told.for_each(|notice| tracing::warn!("{notice}"));
     if strict
         && notices
             .iter()

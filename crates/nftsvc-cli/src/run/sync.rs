@@ -15,6 +15,7 @@ use tokio::time::sleep_until;
 use super::health::lock;
 use super::pace::{Backoff, Pace};
 use super::{Shared, process, tell};
+use crate::doctor::Subject;
 use crate::options::with_remedy;
 use crate::output::Outcome;
 use crate::socket_lb::Writer;
@@ -235,6 +236,14 @@ impl Syncer {
         self.staged.extend(changed);
     }
 
+    fn examine_node(&self) {
+        let (setup, config) = (self.shared.setup.clone(), self.shared.served());
+        let subject = Subject::new(setup, config, &self.cluster, self.dataplane.routes());
+        if let Err(error) = process::spawn("examination", move || subject.warn()) {
+            tracing::warn!("cannot examine this node: {error:#}");
+        }
+    }
+
     /// Everything that can wait until packets have their new rules.
     fn finish(&mut self, report: Report, start: Instant) {
         let Shared {
@@ -261,6 +270,7 @@ impl Syncer {
             let (changed, took) = (report.changes().len(), start.elapsed());
             self.shared.ready_file.make();
             tracing::info!(changed, ?took, "the rules are in place");
+            self.examine_node();
         } else if report.was_full() {
             self.repairs.troubled(Instant::now());
         }

@@ -9,10 +9,24 @@ use nftsvc::explain::Explanation;
 use nftsvc::{Config, Dataplane, Report, Route};
 use serde_json::Value;
 
+use crate::finding::Finding;
+
 #[derive(Args, Clone)]
 pub struct SocketLbOptions {}
 
 impl SocketLbOptions {
+    pub fn serves_localhost(&self) -> bool {
+        false
+    }
+
+    pub fn confinement(&self) -> Option<Finding> {
+        None
+    }
+
+    pub fn findings(&self, _: &Config) -> Vec<Finding> {
+        Vec::new()
+    }
+
     pub fn start(&self, config: &Config) -> Result<Writer> {
         remove(config).map(|_| Writer)
     }

@@ -1,5 +1,7 @@
 //! `--socket-lb`, and what other commands show of it.
 
+mod findings;
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -28,6 +30,10 @@ pub struct SocketLbOptions {
 }
 
 impl SocketLbOptions {
+    pub fn serves_localhost(&self) -> bool {
+        self.socket_lb_localhost
+    }
+
     /// Attaches the programs, or else detaches those of an earlier run, which would go stale.
     pub fn start(&self, config: &Config) -> Result<Writer> {
         match &self.socket_lb {
@@ -152,26 +158,48 @@ impl Balanced {
         if status.has_lapsed() {
             return Some("socket balancing: lapsed, so nftables serves every socket".into());
         }
+        if status.is_confined() {
+            let (text, remedy) = (
+                findings::confined(status.cgroup()),
+                findings::MOUNT_THE_HOSTS,
+            );
+            return Some(format!(
+                "socket balancing: not at work, as {text}. {remedy}"
+            ));
+        }
         let frontends = count(status.frontends().len(), "frontend");
         let whom = sockets(status, status.balances_pods());
         Some(format!("socket balancing: {frontends}, for {whom}"))
     }
 
     pub fn json(&self) -> Value {
-        let describe = |status: &Status| json!({"cgroup": status.cgroup().to_string_lossy(), "pods": status.balances_pods(), "lapsed": status.has_lapsed()});
-        self.0.as_ref().map_or(Value::Null, describe)
+        let Some(status) = &self.0 else {
+            return Value::Null;
+        };
+        let mut fields = json!({
+            "cgroup": status.cgroup().to_string_lossy(),
+            "pods": status.balances_pods() && !status.is_confined(),
+            "lapsed": status.has_lapsed(),
+        });
+        if status.is_confined() {
+            fields["confined"] = true.into();
+        }
+        fields
     }
 
     pub fn address_of(&self, route: &Route) -> Option<SocketAddr> {
-        self.0.as_ref()?.address_of(route)
+        self.at_work()?.address_of(route)
+    }
+
+    fn at_work(&self) -> Option<&Status> {
+        self.0.as_ref().filter(|status| !status.is_confined())
     }
 
     /// In words and as JSON, how the programs take a connection before it makes the packet.
     pub fn explain(&self, found: &Explanation, from_node: bool) -> Option<(String, Value)> {
         let packet = found.packet();
         let status = self
-            .0
-            .as_ref()
+            .at_work()
             .filter(|_| packet.protocol() == Protocol::Tcp)?;
         let endpoints = status.endpoints(packet.destination())?;
         let pods = status.balances_pods() && !packet.destination().ip().is_loopback();

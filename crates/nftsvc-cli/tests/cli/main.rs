@@ -2,7 +2,9 @@
 
 mod bad_input;
 mod commands;
+mod doctor;
 mod explain;
+mod flows;
 #[cfg(feature = "daemon")]
 mod kernels;
 mod reconcile;

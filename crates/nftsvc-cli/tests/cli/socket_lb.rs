@@ -128,6 +128,50 @@ fn cleanup_and_an_apply_without_the_option_detach() {
 }
 
 #[test]
+fn a_containers_own_cgroup_is_not_taken_for_the_hosts() {
+    cgroup::test(|cgroup| {
+        node();
+        let mount = tempfile::tempdir().unwrap();
+        let path = mount.path().to_str().unwrap();
+        let in_container = |args: &[&str]| {
+            let mut command = Command::new("unshare");
+            let script = r#"mount --bind "$0" "$1" && shift && exec "$@""#;
+            command.args(["--mount", "sh", "-c", script]).arg(cgroup);
+            command.args([path, BINARY]).args(args);
+            Run::of(command.args(["--socket-lb", path]), &list(&web()))
+        };
+        let (apply, fault) = (
+            ["apply", "--hostname-override=node-a", "-f-"],
+            "not the host's",
+        );
+        assert!(in_container(&["doctor"]).exits(5).out.contains(fault));
+        in_container(&apply).exits(0).says(fault);
+        let text = nftsvc(&["status"], "").exits(0).out;
+        assert!(
+            text.contains(fault) && !text.contains("balanced at"),
+            "{text}"
+        );
+        let status: Value = serde_json::from_str(&nftsvc(&["status", "--json"], "").out).unwrap();
+        assert_eq!(status["socketLb"]["confined"], true);
+        assert!(nftsvc(&["doctor"], "").exits(5).out.contains(fault));
+        nftsvc(&["cleanup"], "").exits(0);
+
+        // A node that is itself a container has its pods' cgroups below its own.
+        std::fs::create_dir(cgroup.join("pods")).unwrap();
+        let runs = [in_container(&["doctor"]), in_container(&apply)];
+        std::fs::remove_dir(cgroup.join("pods")).unwrap();
+        assert!(
+            runs.map(|run| run.exits(0))
+                .iter()
+                .all(|run| !run.err.contains(fault))
+        );
+        assert!(nftsvc(&["status"], "").out.contains("balanced at"));
+        let refusal = nftsvc(&["doctor", "--socket-lb=/proc"], "").exits(5);
+        assert!(refusal.out.contains("not a cgroup v2"));
+    });
+}
+
+#[test]
 fn what_is_missing_is_named_and_the_rules_stay() {
     cgroup::test(|cgroup| {
         node();

@@ -319,7 +319,8 @@ fn node_port_addresses(
 }
 
 fn unlike(mode: Mode, change: &str, notices: &mut Vec<Notice>) {
-    warn(notices, format_args!("unlike in {mode} mode, {change}"));
+    let text = format_args!("unlike in {mode} mode, {change}");
+    notices.push(Notice::mode_difference(text));
 }
 
 /// Warns of what a user of another mode will see change, other than the node ports' addresses.
