@@ -31,8 +31,25 @@ async def test_bad_settings_are_refused_before_anything_is_written(node: Node) -
     settings = ["clusterCIDR=10.244.0.0/16", "mode=iptables", "clientConnection.qps=50"]
     doubtful = await node.nftsvc(*settings, "--profiling", "--logging-format=json")
     warnings = [line["message"] for line in map(json.loads, doubtful.log().splitlines()) if line["level"] == "WARN"]
-    for text in ("no IPv6 network", "not served on 127.0.0.1", "--profiling, clientConnection.qps"):
+    for text in ("no IPv6 network", "--profiling, clientConnection.qps"):
         assert sum(text in warning for warning in warnings) == 1, text
+
+
+async def test_the_daemon_warns_of_what_applies_to_this_node_and_of_nothing_else(node: Node) -> None:
+    async def warnings() -> list[str]:
+        proxy = await node.nftsvc("mode=iptables", "--logging-format=json")
+        await proxy.says("examined this node")
+        await proxy.stop()
+        return [line["message"] for line in map(json.loads, proxy.log().splitlines()) if line["level"] == "WARN"]
+
+    assert await warnings() == []
+    await node.run("iptables", "-P", "FORWARD", "DROP")
+    [warning] = await warnings()
+    assert "the policy of chain FORWARD" in warning
+    await node.run("sh", "-c", warning.split("`")[1])
+    await node.declare("service web ip=vip10 ports=80/tcp:30080 type=NodePort")
+    [warning] = await warnings()
+    assert "node ports are not served on the secondary addresses" in warning
 
 
 async def test_flags_do_for_a_file_and_set_only_the_sysctls_that_they_name(node: Node) -> None:

@@ -203,7 +203,13 @@ impl<'a> Firewall<'a> {
                 .run(ours.into_iter().chain([&self.table]), packet)
             {
                 Ok(outcomes) => break outcomes,
-                Err(unknown) => self.skip(unknown.step()?)?,
+                Err(unknown) if unknown.step().and_then(|it| self.skip(it)).is_some() => {}
+                Err(_) => {
+                    let policy = self.table.chain(self.chain)?.base()?.policy;
+                    let place = format!("chain {} in {}", self.chain, self.foreign);
+                    return (policy == Policy::Drop)
+                        .then(|| format!("the policy of {place} may drop"));
+                }
             }
         };
         let outcome = outcomes.first()?;

@@ -26,7 +26,7 @@ use crate::socket_lb::SocketLbOptions;
 pub struct Setup {
     mode: Mode,
     tcp_be_liberal: bool,
-    /// Whether `nodePortAddresses` is unset, which outside nftables mode means every address.
+    /// Whether kube-proxy would serve node ports on every address.
     served_everywhere: bool,
     /// Of translating destinations, and of masquerading.
     priorities: (i32, i32),
@@ -44,7 +44,8 @@ impl Setup {
         Self {
             mode: config.mode,
             tcp_be_liberal: config.conntrack.tcp_be_liberal,
-            served_everywhere: config.node_port_addresses.is_none()
+            served_everywhere: config.mode != Mode::Nftables
+                && config.node_port_addresses.is_none()
                 && !config.node_ports_also_on_primary,
             priorities: proxy.daemon_priorities(config.mode),
             keeps_kube_proxy,
@@ -104,7 +105,7 @@ impl Subject {
     fn examine(&self, kernel: &Connection, tables: &[Foreign]) -> Result<Vec<Finding>> {
         let interfaces = interfaces::list()?;
         let mut findings = firewall::check(self, tables, &interfaces);
-        findings.extend(node_ports::check(self, kernel, &interfaces));
+        findings.extend(node_ports::check(self, kernel, tables, &interfaces));
         findings.extend(order::check(self, tables));
         findings.extend(kernel::check_invalid_packets(&self.setup));
         findings.extend(self.setup.socket_lb.confinement());

@@ -13,7 +13,7 @@ use nftsvc_kube::Mode;
 use super::interfaces::Bound;
 use super::{Served, Subject, some_of};
 use crate::finding::Finding;
-use crate::rules::Foreign;
+use crate::rules::{Foreign, kube_proxy};
 
 const CHECK: &str = "node-ports";
 const DEFAULT_RANGE: RangeInclusive<u16> = 30000..=32767;
@@ -45,17 +45,30 @@ pub fn learn(served: &mut Served, tables: &[Foreign]) {
     }
 }
 
-pub fn check(subject: &Subject, kernel: &Connection, interfaces: &[Bound]) -> Vec<Finding> {
+pub fn check(
+    subject: &Subject,
+    kernel: &Connection,
+    tables: &[Foreign],
+    interfaces: &[Bound],
+) -> Vec<Finding> {
     let (config, served, mode) = (&subject.config, &subject.served, subject.setup.mode);
-    // In nftables mode kube-proxy serves the same addresses as we do.
-    if mode == Mode::Nftables || (served.is_complete && served.node_ports.is_empty()) {
+    if served.is_complete && served.node_ports.is_empty() {
+        return Vec::new();
+    }
+    // In nftables mode kube-proxy serves the same addresses as we do, and knows them better than a guess.
+    let is_alike = tables.iter().any(|it| it.table.name() == kube_proxy::TABLE);
+    if is_alike && mode == Mode::Nftables && !served.is_complete {
         return Vec::new();
     }
     let networks = config.node_port_networks();
     let is_unserved = |ip: &IpAddr| !networks.iter().any(|it| it.contains(ip));
     let unserved = Vec::from_iter(interfaces.iter().filter(|it| is_unserved(&it.address)));
+    let guess = match served.is_complete {
+        true => "",
+        false => ", unless the Node, which -f can give, has another primary address",
+    };
     let widen = format!(
-        "Add them to nodePortAddresses, where [0.0.0.0/0, \"::/0\"] serves every address; it now comes to [{}]",
+        "Add them to nodePortAddresses, where [0.0.0.0/0, \"::/0\"] serves every address; it now comes to [{}]{guess}",
         some_of(&networks)
     );
     let localhost = "Have those clients use the node's address, or for TCP run with --socket-lb and \

@@ -57,7 +57,10 @@ fn apply_attaches_and_status_shows_it() {
             "{text}"
         );
         let status: Value = serde_json::from_str(&nftsvc(&["status", "--json"], "").out).unwrap();
-        assert_eq!(status["socketLb"], json!({"cgroup": cgroup, "pods": false}));
+        assert_eq!(
+            status["socketLb"],
+            json!({"cgroup": cgroup, "pods": false, "lapsed": false})
+        );
         assert_eq!(
             status["services"][0]["frontends"][0]["socketLbAddress"],
             "10.96.0.10:80"
