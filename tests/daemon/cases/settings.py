@@ -42,12 +42,13 @@ async def test_the_daemon_warns_of_what_applies_to_this_node_and_of_nothing_else
         await proxy.stop()
         return [line["message"] for line in map(json.loads, proxy.log().splitlines()) if line["level"] == "WARN"]
 
+    await node.declare("service web ip=vip10 ports=80/tcp")
     assert await warnings() == []
     await node.run("iptables", "-P", "FORWARD", "DROP")
     [warning] = await warnings()
     assert "the policy of chain FORWARD" in warning
     await node.run("sh", "-c", warning.split("`")[1])
-    await node.declare("service web ip=vip10 ports=80/tcp:30080 type=NodePort")
+    await node.declare("service web type=NodePort ip=vip10 ports=80/tcp@30080")
     [warning] = await warnings()
     assert "node ports are not served on the secondary addresses" in warning
 

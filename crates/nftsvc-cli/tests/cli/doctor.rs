@@ -240,7 +240,7 @@ fn node_ports_in_use_on_other_addresses_are_found_in_conntrack() {
     warns(IPTABLES_MODE, &[], &used);
     // Without a pod network, nothing tells the addresses of the rig's pods from the node's.
     warns("", &[], &[used[0], used[1], "addresses 10.244.0.1 of lo"]);
-    warns("mode: nftables", &[], &used);
+    warns("mode: nftables", &["--dnat-priority=-101"], &used);
     warns(
         "{mode: iptables, nodePortAddresses: [0.0.0.0/0]}",
         &[],
