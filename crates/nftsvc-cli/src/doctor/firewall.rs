@@ -139,12 +139,13 @@ fn input(subject: &Subject, probe: &Probe, mut firewall: Firewall<'_>) -> Option
         .filter_map(|port| Some((port, firewall.stop(probe, None, &probe.packet(port))?)))
         .unzip();
     let (stop, version) = (stops.first()?, family(probe.version));
-    let (which, range) = match may_come {
-        true => (
+    let (which, range): (String, String) = match (may_come, &ports[..]) {
+        (true, _) => (
             "node ports, should a Service get one".into(),
             "30000-32767".into(),
         ),
-        false => (format!("node port {}", some_of(&ports)), "PORT".to_owned()),
+        (false, [port]) => (format!("node port {port}"), port.to_string()),
+        (false, _) => (format!("node ports {}", some_of(&ports)), "PORT".into()),
     };
     let text = format!(
         "{stop} load balancers' {version} connections to health-check {which}{}",

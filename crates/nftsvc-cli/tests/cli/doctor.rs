@@ -207,7 +207,7 @@ fn health_check_ports_that_only_kube_proxy_opened_are_named() {
             -A KUBE-NODEPORTS -p tcp -m comment --comment web -m tcp --dport 31000 -j ACCEPT";
         restore(tool, "filter", rules);
         let remedies = warns("", &[], &["health-check node port 31000"]);
-        shell(&remedies[0].replace("PORT", "31000"));
+        shell(&remedies[0]);
         warns("", &[], &[]);
     }
 }
