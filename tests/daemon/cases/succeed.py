@@ -68,7 +68,7 @@ async def test_in_iptables_mode_we_come_before_rules_that_a_plugin_adds_later(no
         return seen
 
     for mode in ("iptables", "ipvs", '""'):
-        assert await with_plugin(f"mode={mode}") == {"r1:8080/masq"}
+        assert await with_plugin(f"mode={mode}", "iptables.masqueradeBit=14") == {"r1:8080/masq"}
     for words in (["mode=nftables"], ["mode=iptables", "--dnat-priority=-100", "--snat-priority=100"]):
         assert {outcome.split(":")[0] for outcome in await with_plugin(*words)} == {"r2"}
     assert "r1:8080/masq" not in await with_plugin("mode=iptables", "--snat-priority=100")
