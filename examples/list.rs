@@ -1,4 +1,5 @@
-//! Prints the kernel's whole ruleset in a form that `nft -f` loads. It changes nothing.
+//! Prints the kernel's whole ruleset in a form that `nft -f` loads. It changes nothing. If the text
+//! does not mean all that the ruleset does, it names the lines and exits with 1.
 //!
 //! ```text
 //! cargo run --example list    # as root
@@ -10,25 +11,36 @@ use std::process::ExitCode;
 
 use nftwire::Connection;
 
+/// Whether a line stands for something that has no text, or no exact one. Nobody's comment can pass
+/// for either, because comments are printed in quotes and on one line.
+fn is_incomplete(line: &str) -> bool {
+    line.trim_start().starts_with("# not understood")
+        || line.ends_with("# not exact: the rule also mends checksums")
+}
+
 fn list() -> Result<(), Box<dyn Error>> {
-    let mut out = BufWriter::new(stdout().lock());
+    let (mut out, mut incomplete) = (BufWriter::new(stdout().lock()), 0);
     for table in Connection::open()?.ruleset()? {
-        write!(out, "{table:#}")?;
-        for chain in table.chains() {
-            let opaque = chain
-                .rules()
-                .iter()
-                .filter(|rule| rule.is_opaque() && rule.to_string().starts_with('#'))
-                .count();
-            if opaque > 0 {
-                let (family, table, chain) = (table.family(), table.name(), chain.name());
-                eprintln!(
-                    "list: {opaque} of the rules in {family} {table} {chain} are printed only as comments"
-                );
+        let text = format!("{table:#}");
+        out.write_all(text.as_bytes())?;
+        let mut chain = String::new();
+        for line in text.lines() {
+            if let Some(name) = line.strip_prefix("\tchain ") {
+                chain = format!(", chain {}", name.trim_end_matches(" {"));
+            } else if is_incomplete(line) {
+                eprintln!("list: table {}{chain}: {}", table.id(), line.trim());
+                incomplete += 1;
             }
         }
     }
-    Ok(out.flush()?)
+    out.flush()?;
+    match incomplete {
+        0 => Ok(()),
+        _ => Err(format!(
+            "loading this text would not restore the ruleset: see the {incomplete} lines above"
+        )
+        .into()),
+    }
 }
 
 fn main() -> ExitCode {

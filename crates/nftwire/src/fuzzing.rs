@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Event;
-use crate::model::{Family, NameMap, SetFlags, Table};
+use crate::model::{Family, NameMap, Origin, SetFlags, Table};
 use crate::netlink::{Message, Namespace, Protocol, Writer, flag::DUMP, messages};
 use crate::wire::attr::{self, message as m};
 use crate::wire::{self, Surroundings, decode, element::Collector};
@@ -17,6 +17,7 @@ pub fn record(table: &Table) -> Option<Vec<u8>> {
             m::GET_RULE,
             m::GET_SET,
             m::GET_OBJECT,
+            m::GET_FLOWTABLE,
             m::GET_CHAIN,
             m::GET_TABLE,
         ]
@@ -67,6 +68,7 @@ pub fn table(datagram: &[u8]) -> Option<Table> {
     }
     each(m::NEW_OBJECT)
         .filter_map(decode::object)
+        .chain(each(m::NEW_FLOWTABLE).filter_map(decode::flowtable))
         .for_each(|object| table.add_object(object));
     for (mut chain, anonymous) in each(m::NEW_CHAIN).filter_map(|it| decode::chain(family, it)) {
         let ours = each(m::NEW_RULE)
@@ -76,7 +78,7 @@ pub fn table(datagram: &[u8]) -> Option<Table> {
                 decode::rule(
                     it,
                     Surroundings {
-                        table: &table,
+                        table: &Origin::of(&table),
                         anonymous: &sets,
                     },
                 )

@@ -58,7 +58,6 @@
 
 #![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
-mod addresses;
 mod connection;
 pub mod conntrack;
 mod diff;
@@ -68,6 +67,7 @@ mod expr;
 #[cfg(feature = "__fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod interfaces;
 pub mod memory;
 mod model;
 mod netlink;
@@ -84,32 +84,35 @@ pub use connection::{
 pub use diff::Scope;
 pub use error::{Error, ErrorKind, Result};
 pub use expr::fields::{
-    ct, fib, hash, icmp, icmpv6, ip, ip6, meta, numgen, payload, sctp, tcp, th, udp,
+    ah, arp, ct, dccp, esp, ether, exthdr, fib, hash, icmp, icmpv6, igmp, ip, ip6, ipsec, meta,
+    numgen, osf, payload, rt, sctp, socket, tcp, th, udp, udplite, vlan,
 };
 pub use expr::{
-    Base, Bitwise, Comparison, Expr, Expression, Fib, Field, Hash, IntoExpr, Match, Operand,
-    Pattern, Selector,
+    Base, Bitwise, Comparison, Expr, Expression, Fib, Field, Hash, Instruction, IntoExpr, Match,
+    Operand, Pattern, Selector,
 };
 pub use model::{
-    AnySet, BaseChain, Chain, ChainId, ChainType, Counter, CounterId, Datum, Definition, Element,
-    Entry, Family, Hook, Inserted, Limit, Live, Log, LogLevel, Map, MapId, MapValue, Nat, NatKind,
-    NatTarget, Object, ObjectKind, Policy, Priority, Quota, RawExpression, Reject, Rule,
-    RuleHandle, Set, SetId, SetRef, Span, Statement, Table, TableId, Update, UpdateKind, Verdict,
+    AnySet, BaseChain, Chain, ChainId, ChainType, Counter, CounterId, CtPhase, Datum, Definition,
+    Element, Entry, Family, Flowtable, Hook, Inserted, Limit, Live, Log, LogLevel, Map, MapId,
+    MapValue, Nat, NatKind, NatTarget, Object, ObjectId, ObjectKind, Policy, Priority, Quota,
+    RawExpression, Reject, Rule, RuleHandle, Set, SetId, SetRef, Span, Statement, Synproxy, Table,
+    TableId, Update, UpdateKind, Verdict,
 };
 pub use transaction::{Operation, Position, Summary, Transaction};
 pub use value::{
-    AddrType, CtState, CtStatus, DataType, IfName, IpVersion, Key, NatFlags, Proto, Scalar,
-    TcpFlags, Value,
+    AddrType, CtLabels, CtState, CtStatus, DataType, IfName, IpVersion, Key, LogFlags, MacAddr,
+    NatFlags, PacketType, Proto, QueueFlags, Scalar, TcpFlags, U24, Value,
 };
 
 /// What building a table needs, for a glob import.
 pub mod prelude {
     pub use crate::{
         AddrType, Chain, Connection, CtState, CtStatus, Family, Hook, IpNet, IpVersion, Limit, Log,
-        Map, NatFlags, Policy, Priority, Proto, Reject, Rule, Selector, Set, Table, TcpFlags,
-        Transaction, Verdict,
+        MacAddr, Map, NatFlags, Policy, Priority, Proto, Reject, Rule, Selector, Set, Table,
+        TcpFlags, Transaction, Verdict,
     };
     pub use crate::{
-        ct, fib, hash, icmp, icmpv6, ip, ip6, meta, numgen, payload, sctp, tcp, th, udp,
+        arp, ct, ether, fib, hash, icmp, icmpv6, ip, ip6, meta, numgen, payload, rt, sctp, socket,
+        tcp, th, udp, vlan,
     };
 }

@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use crate::error::{Error, ErrorKind};
-use crate::model::{ChainType, Content, Definition};
+use crate::model::{ChainType, Content, Definition, ObjectKind};
 use crate::netlink::{self, Attributes, Message, Refusal};
 use crate::print;
 use crate::transaction::{Action, Transaction};
@@ -33,6 +33,18 @@ pub(super) fn unread(what: impl fmt::Display, error: io::Error) -> Error {
         _ => return Error::os(format_args!("read {what}"), error),
     };
     Error::new(kind, format!("cannot read {what}: {cause}")).caused_by(error)
+}
+
+pub(super) fn not_reset(what: impl fmt::Display, linux: &str, error: io::Error) -> Error {
+    // Netfilter answers EINVAL to a kind of message that it does not know.
+    if error.raw_os_error() != Some(libc::EINVAL) {
+        return unread(what, error);
+    }
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("cannot reset {what}: that needs Linux {linux}"),
+    )
+    .caused_by(error)
 }
 
 /// The attribute that covers `offset`, and the offset within its payload if it lies there.
@@ -154,12 +166,13 @@ fn one_operation(
         (libc::ENOENT, _, Some("lookup" | "dynset")) => "a set that it uses does not exist".into(),
         (libc::ENOENT, _, Some("immediate")) => "the chain that it leads to does not exist".into(),
         (libc::ENOENT, _, Some("objref")) => "an object that it uses does not exist".into(),
+        (libc::ENOENT, _, Some("flow_offload")) => "the flowtable that it uses does not exist, or the kernel lacks CONFIG_NFT_FLOW_OFFLOAD".into(),
         (libc::ENOENT, _, Some(name)) => unsupported(format!(
             "the kernel lacks the `{name}` expression for this family"
         )),
         (libc::EOPNOTSUPP, _, Some("immediate")) => "a rule cannot lead to a base chain".into(),
         (libc::EOPNOTSUPP | libc::EINVAL, _, Some("dynset")) => {
-            "the set must be dynamic, without intervals, and with timeouts if the rule gives one"
+            "the set must be dynamic, without intervals, and with timeouts if the rule gives one but not for `ct count`"
                 .into()
         }
         (libc::EOPNOTSUPP, _, Some(name)) => {
@@ -262,6 +275,16 @@ fn one_operation(
         }
         (libc::EOPNOTSUPP, Action::AddSet(_), _) => {
             "the kernel has no kind of set with these flags together".into()
+        }
+        (libc::ENOENT | libc::ENODEV, Action::AddObject(_), _) if message == message::NEW_FLOWTABLE => match culprit.attribute {
+            Some(_) => "a device does not exist".into(),
+            None => "a device does not exist, or the kernel lacks flowtables (CONFIG_NF_FLOW_TABLE_INET)".into(),
+        },
+        (libc::EEXIST, Action::AddObject(_), _) if message == message::NEW_FLOWTABLE && culprit.attribute.is_none() => {
+            "it exists already, or another flowtable of the table has one of its devices".into()
+        }
+        (libc::ENOENT, Action::AddObject(new), _) if new.kind == ObjectKind::CT_HELPER => {
+            unsupported("the kernel has no helper of this name for this protocol and family".into())
         }
         (libc::ENOENT, Action::AddSet(_) | Action::AddObject(_), _) => {
             unsupported("the kernel lacks this kind of state".into())

@@ -2,14 +2,14 @@
 
 use std::io;
 
-use super::{Backend, Generation, Monitor, Run, explain};
+use super::{Backend, Generation, Mode, Monitor, Run, explain};
 use crate::conntrack::Conntrack;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{AnySet, Elements, Family, Table, TableId};
+use crate::model::{AnySet, Elements, Family, Object, ObjectId, Rule, RuleHandle, Table, TableId};
 use crate::netlink::{Attributes, Namespace, Protocol, Socket, Writer, messages};
 use crate::transaction::Transaction;
 use crate::wire::attr::{generation, message};
-use crate::wire::{self, Batch};
+use crate::wire::{self, Batch, decode};
 
 /// The buffers of a larger batch are given back after its commit.
 const KEPT_BATCH_LEN: usize = 256 << 10;
@@ -65,19 +65,29 @@ impl Kernel {
 
     /// The kernel works through a batch while it is sent, and answers only what fails. So no
     /// answer means success, and the first answer is kept even if later ones overflow the socket.
-    fn exchange(&mut self, transaction: &Transaction) -> Result<()> {
+    fn exchange(&mut self, transaction: &Transaction) -> Result<Vec<RuleHandle>> {
         let Self { socket, batch, .. } = self;
+        if batch.echo {
+            make_room_for_echoes(
+                socket,
+                transaction.summary().rules_added(),
+                batch.bytes().len(),
+            )?;
+        }
         socket
             .send(batch.bytes())
             .map_err(|error| explain::unsent(error, batch.bytes().len(), socket.send_limit()))?;
-        let (mut first, mut lost) = (None, None);
+        let (mut first, mut lost, mut handles) = (None, None, Vec::new());
         loop {
             match socket.receive() {
                 Ok(None) => break,
                 Ok(Some(datagram)) => {
-                    let ours = messages(datagram).filter(|reply| batch.owns(reply.sequence));
-                    first =
-                        first.or_else(|| ours.filter_map(|reply| reply.outcome()?.err()).next());
+                    for reply in messages(datagram).filter(|reply| batch.owns(reply.sequence)) {
+                        first = first.or_else(|| reply.outcome()?.err());
+                        if reply.kind == message::NEW_RULE {
+                            handles.extend(decode::handle(reply.attributes(wire::HEADER_LEN)));
+                        }
+                    }
                 }
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => lost = Some(error),
                 Err(error) => return Err(Error::os("learn whether the commit succeeded", error)),
@@ -86,8 +96,29 @@ impl Kernel {
         match (first, lost) {
             (Some(refusal), _) => Err(explain::refusal(transaction, batch, refusal)),
             (None, Some(error)) => Err(Error::os("learn whether the commit succeeded", error)),
-            (None, None) => Ok(()),
+            (None, None) => Ok(handles),
         }
+    }
+}
+
+/// An echo that does not fit the socket is lost after the commit, so refuse before it.
+fn make_room_for_echoes(socket: &Socket, rules: usize, batch_len: usize) -> Result<()> {
+    // The kernel packs echoes into buffers, and charges for their whole size. While somebody
+    // listens to events, it may take a buffer for each.
+    let (usual, worst) = (
+        batch_len * 3 + rules * 256,
+        batch_len * 3 + rules * (16 << 10),
+    );
+    let room = socket.grow_receive_buffer(worst.clamp(256 << 10, 1 << 29));
+    match room.map_err(|error| Error::os("size the socket's buffer", error))? {
+        room if room < usual => Err(Error::new(
+            ErrorKind::TooLarge,
+            format!(
+                "cannot receive the handles of {rules} rules through a socket buffer of {room}: raise net.core.rmem_max to {}, or run with CAP_NET_ADMIN in the first user namespace",
+                usual.div_ceil(2)
+            ),
+        )),
+        _ => Ok(()),
     }
 }
 
@@ -96,15 +127,16 @@ impl Backend for Kernel {
         &mut self,
         transaction: &Transaction,
         at: Option<Generation>,
-        keep: bool,
-    ) -> Result<()> {
+        mode: Mode,
+    ) -> Result<Vec<RuleHandle>> {
+        self.batch.echo = mode == Mode::CommitWithHandles;
         let result = self
             .batch
             .encode(
                 transaction,
                 self.socket.sequences(0),
                 at.map(|at| at.0),
-                keep,
+                mode != Mode::Check,
             )
             .and_then(|()| {
                 self.socket.sequences(self.batch.messages());
@@ -160,6 +192,27 @@ impl Backend for Kernel {
         runs: &mut dyn Iterator<Item = Run<'a>>,
     ) -> Result<()> {
         self.read_runs(table, set, runs)
+    }
+
+    fn reset_object(&mut self, table: &TableId, object: &ObjectId) -> Result<Option<Object>> {
+        self.take_object(table, object).map_err(|error| {
+            explain::unread(
+                format_args!("{} {table} {}", object.kind(), object.name()),
+                error,
+            )
+        })
+    }
+
+    fn reset_rules(&mut self, table: &TableId, chain: &str) -> Result<Option<Vec<Rule>>> {
+        self.take_rules(table, chain).map_err(|error| {
+            explain::not_reset(format_args!("chain {table} {chain}"), "6.2", error)
+        })
+    }
+
+    fn reset_elements(&mut self, table: &TableId, set: &AnySet) -> Result<Elements> {
+        self.take_elements(table, set).map_err(|error| {
+            explain::not_reset(format_args!("set {table} {}", set.name()), "6.5", error)
+        })
     }
 
     fn monitor(&self, traces: bool) -> Result<Monitor> {

@@ -3,7 +3,9 @@
 mod explain;
 mod kernel;
 mod monitor;
+mod names;
 mod read;
+mod reset;
 mod runs;
 mod trace;
 
@@ -19,7 +21,9 @@ pub use trace::{Trace, TraceKind};
 use crate::conntrack::Conntrack;
 use crate::diff::Scope;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{AnySet, Elements, Family, MapId, SetId, Table, TableId};
+use crate::model::{
+    AnySet, Elements, Family, MapId, Object, ObjectId, Rule, RuleHandle, SetId, Table, TableId,
+};
 use crate::netlink::{Namespace, Protocol};
 use crate::transaction::{Summary, Transaction};
 use crate::value::{Key, Pack, Value};
@@ -47,19 +51,28 @@ impl fmt::Display for Generation {
     }
 }
 
+/// What becomes of a transaction.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Mode {
+    /// It is checked and undone.
+    Check,
+    Commit,
+    CommitWithHandles,
+}
+
 /// A run of keys to read.
 pub(crate) type Run<'a> = Box<dyn Iterator<Item = Value> + 'a>;
 
 /// What a [`Connection`] needs of a ruleset. If somebody commits during a read, the result may mix
 /// the states before and after.
 pub(crate) trait Backend: Send {
-    /// If `keep` is false, the transaction is checked and undone.
+    /// Returns the handles of the new rules, if the mode asks for them.
     fn commit(
         &mut self,
         transaction: &Transaction,
         at: Option<Generation>,
-        keep: bool,
-    ) -> Result<()>;
+        mode: Mode,
+    ) -> Result<Vec<RuleHandle>>;
     fn generation(&mut self) -> Result<Generation>;
     fn tables(&mut self) -> Result<Vec<TableId>>;
     /// A table without the elements of its named sets.
@@ -76,6 +89,20 @@ pub(crate) trait Backend: Send {
         set: &mut AnySet,
         runs: &mut dyn Iterator<Item = Run<'a>>,
     ) -> Result<()>;
+    /// The three reads that also reset. Where no packets pass, they are plain reads.
+    fn reset_object(&mut self, table: &TableId, object: &ObjectId) -> Result<Option<Object>> {
+        Ok(self
+            .outline(table)?
+            .and_then(|table| table.get(object).cloned()))
+    }
+    fn reset_rules(&mut self, table: &TableId, chain: &str) -> Result<Option<Vec<Rule>>> {
+        Ok(self
+            .outline(table)?
+            .and_then(|mut table| Some(table.remove_chain(chain)?.rules)))
+    }
+    fn reset_elements(&mut self, table: &TableId, set: &AnySet) -> Result<Elements> {
+        self.elements(table, set)
+    }
     /// Listens for packet traces if `traces` is true, and otherwise for changes to the ruleset.
     fn monitor(&self, traces: bool) -> Result<Monitor>;
     fn sibling(&self) -> Result<Box<dyn Backend>>;
@@ -152,7 +179,7 @@ impl Connection {
         let Some(namespace) = self.0.namespace() else {
             return Ok(Vec::new());
         };
-        crate::addresses::local(&mut kernel::socket(namespace, Protocol::Route)?)
+        crate::interfaces::addresses(&mut kernel::socket(namespace, Protocol::Route)?)
     }
 
     /// The number by which [`Event::sender`] names this connection.
@@ -183,7 +210,7 @@ impl Connection {
         if transaction.is_empty() {
             Ok(())
         } else {
-            self.0.commit(transaction, None, true)
+            self.0.commit(transaction, None, Mode::Commit).map(drop)
         }
     }
 
@@ -193,7 +220,20 @@ impl Connection {
     ///
     /// [`ErrorKind::Conflict`] if somebody has, and as for [`commit`](Self::commit).
     pub fn commit_at(&mut self, transaction: &Transaction, generation: Generation) -> Result<()> {
-        self.0.commit(transaction, Some(generation), true)
+        self.0
+            .commit(transaction, Some(generation), Mode::Commit)
+            .map(drop)
+    }
+
+    /// Like [`commit`](Self::commit), and returns the handle of each rule that the transaction adds
+    /// or replaces, in its order. With one, a rule can be deleted or replaced without a read.
+    ///
+    /// # Errors
+    ///
+    /// As for [`commit`](Self::commit). The kernel answers with a copy of each rule, so
+    /// `net.core.rmem_max` bounds the transaction as `wmem_max` does.
+    pub fn commit_with_handles(&mut self, transaction: &Transaction) -> Result<Vec<RuleHandle>> {
+        self.0.commit(transaction, None, Mode::CommitWithHandles)
     }
 
     /// Has the kernel check a transaction, and changes nothing.
@@ -202,7 +242,7 @@ impl Connection {
     ///
     /// Those that [`commit`](Self::commit) would return.
     pub fn check(&mut self, transaction: &Transaction) -> Result<()> {
-        self.0.commit(transaction, None, false)
+        self.0.commit(transaction, None, Mode::Check).map(drop)
     }
 
     /// Makes the kernel's table equal to `desired`, as [`Transaction::reconcile`] describes. If
@@ -262,7 +302,9 @@ impl Connection {
         let id = TableId::new(family, name.as_ref());
         self.consistently(format_args!("read table {id}"), |this| {
             this.whole(&id, |_| true)
-        })
+        })?
+        .map(|table| self.with_names(table))
+        .transpose()
     }
 
     /// All tables, whoever wrote them, as they were at one moment.
@@ -271,12 +313,16 @@ impl Connection {
     ///
     /// As for [`table`](Self::table).
     pub fn ruleset(&mut self) -> Result<Vec<Table>> {
-        self.consistently("read the ruleset", |this| {
+        let tables: Vec<Table> = self.consistently("read the ruleset", |this| {
             this.tables()?
                 .iter()
                 .filter_map(|id| this.whole(id, |_| true).transpose())
                 .collect()
-        })
+        })?;
+        tables
+            .into_iter()
+            .map(|table| self.with_names(table))
+            .collect()
     }
 
     /// The names of all tables.
@@ -299,7 +345,8 @@ impl Connection {
     /// [`ErrorKind::Conflict`] if this table keeps changing while it is read, and as for
     /// [`generation`](Self::generation).
     pub fn outline(&mut self, family: Family, name: impl AsRef<str>) -> Result<Option<Table>> {
-        self.0.outline(&TableId::new(family, name.as_ref()))
+        let found = self.0.outline(&TableId::new(family, name.as_ref()))?;
+        found.map(|table| self.with_names(table)).transpose()
     }
 
     /// A table with nothing but its named sets, and those without elements. Unlike an
@@ -310,11 +357,12 @@ impl Connection {
     /// As for [`generation`](Self::generation).
     pub fn sets(&mut self, family: Family, name: impl AsRef<str>) -> Result<Option<Table>> {
         let found = self.0.sets(&TableId::new(family, name.as_ref()))?;
-        Ok(found.map(|found| {
+        let sets = found.map(|found| {
             let mut table = Table::new(family, name);
             table.sets = found.sets;
-            table
-        }))
+            self.with_names(table)
+        });
+        sets.transpose()
     }
 
     /// Replaces the elements of one of `table`'s sets with the kernel's.

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use super::{Connection, Generation, Trace};
 use crate::error::{Error, Result};
-use crate::model::{AnySet, Chain, Element, Family, NameMap, Object, Rule, Table};
+use crate::model::{AnySet, Chain, Element, Family, NameMap, Object, Origin, Rule, Table};
 use crate::netlink::{Attributes, Message, Socket, messages};
 use crate::wire::attr::{chain, elements, generation, message as m, rule, table};
 use crate::wire::{self, Surroundings, decode, element::Codec};
@@ -295,9 +295,12 @@ impl Change {
         decode::set(self.about(Subject::Set)?)
     }
 
-    /// The named object, if this is about one.
+    /// The named object or the flowtable, if this is about one.
     pub fn object(&self) -> Option<Object> {
-        decode::object(self.about(Subject::Object)?)
+        match self.subject {
+            Subject::Flowtable => decode::flowtable(Attributes(&self.attributes)),
+            _ => decode::object(self.about(Subject::Object)?),
+        }
     }
 
     /// The rule, if this is about one. `table` gives the types of the maps that it uses; with an
@@ -306,7 +309,7 @@ impl Change {
         Some(decode::rule(
             self.about(Subject::Rule)?,
             Surroundings {
-                table,
+                table: &Origin::of(table),
                 anonymous: &NameMap::default(),
             },
         ))

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::kernel::Kernel;
-use crate::model::{AnySet, Chain, Elements, NameMap, SetFlags, Table, TableId};
+use crate::model::{
+    AnySet, Chain, Elements, NameMap, Object, ObjectId, Origin, Rule, SetFlags, Statement, Table,
+    TableId,
+};
 use crate::netlink::{Attributes, Writer, flag::DUMP};
 use crate::wire::attr::{chain, elements, message, object, rule, set, table};
 use crate::wire::{Surroundings, decode, element::Collector};
@@ -19,6 +22,27 @@ struct Parts {
     table: Table,
     sets: NameMap<AnySet>,
     chains: NameMap<Chain>,
+}
+
+/// The kernel gives a plain set the size 65,535 once a rule updates it. Declared with that size it
+/// would be of a kind that no rule can update, so it is read as it was declared.
+fn forget_lent_sizes(table: &mut Table) {
+    let Table { sets, chains, .. } = table;
+    let lent =
+        |set: &AnySet| set.size == Some(0xffff) && !set.has(SetFlags::DYNAMIC | SetFlags::TIMEOUT);
+    if !sets.values().any(lent) {
+        return;
+    }
+    for rule in chains.values().flat_map(Chain::rules) {
+        rule.walk(&mut |statement| {
+            if let Statement::Update(update) = statement
+                && let Some(set) = update.set.name().and_then(|name| sets.get_mut(name))
+                && lent(set)
+            {
+                set.set_size(None);
+            }
+        });
+    }
 }
 
 impl Kernel {
@@ -69,15 +93,15 @@ impl Kernel {
         if id.name.len() > 255 || id.name.contains('\0') {
             return Ok(None);
         }
-        let mut found = None;
-        let name = |out: &mut Writer| _ = out.str(table::NAME, &id.name);
-        match self.query(message::GET_TABLE, 0, Some(id.family), name, |_, reply| {
-            found = decode::table(id.family, reply)
-        }) {
-            Err(error) if missing(&error) => return Ok(None),
-            result => result?,
-        }
-        let (table, members) = found.ok_or(io::ErrorKind::InvalidData)?;
+        let Some((table, members)) = self.get(
+            message::GET_TABLE,
+            id,
+            |_| {},
+            |reply| decode::table(id.family, reply),
+        )?
+        else {
+            return Ok(None);
+        };
         let mut parts = Parts {
             table,
             sets: NameMap::default(),
@@ -106,7 +130,7 @@ impl Kernel {
 
     /// Dumps of chains and objects count through all tables, so a commit to another table can make
     /// them skip entries. The table's own count of its members shows that, and a second dump finds
-    /// what the first missed. The count includes flowtables, so a quiet dump is trusted anyway.
+    /// what the first missed. The count includes what cannot be decoded, so a quiet dump is trusted anyway.
     fn read_members(
         &mut self,
         Parts {
@@ -144,12 +168,15 @@ impl Kernel {
                     .into_iter()
                     .for_each(|found| table.add_object(found))
             })?;
-            let found = sets.len()
-                + chains.len()
-                + table.sets.len()
-                + table.chains.len()
-                + table.objects.len();
-            if found >= members || !self.socket.take_disturbed() {
+            let others = sets.len() + chains.len() + table.sets.len() + table.chains.len();
+            if others + table.objects.len() < members {
+                self.dump(message::GET_FLOWTABLE, &id, None, |reply| {
+                    decode::flowtable(reply)
+                        .into_iter()
+                        .for_each(|found| table.add_object(found))
+                })?;
+            }
+            if others + table.objects.len() >= members || !self.socket.take_disturbed() {
                 return Ok(());
             }
         }
@@ -170,7 +197,7 @@ impl Kernel {
         }
         let mut chains = std::mem::take(&mut table.chains);
         let surroundings = Surroundings {
-            table,
+            table: &Origin::of(table),
             anonymous: sets,
         };
         if chains.len() + anonymous.len() <= FEW_CHAINS {
@@ -193,7 +220,75 @@ impl Kernel {
                 .for_each(|chain| decode::inline_chains(&mut chain.rules, anonymous, 0));
         }
         table.chains = chains;
+        forget_lent_sizes(table);
         Ok(())
+    }
+
+    /// Asks for one thing of a table by its name. `None` if that or the table is missing.
+    fn get<T>(
+        &mut self,
+        kind: u16,
+        id: &TableId,
+        what: impl FnOnce(&mut Writer),
+        read: impl Fn(Attributes<'_>) -> Option<T>,
+    ) -> io::Result<Option<T>> {
+        let mut found = None;
+        let request = |out: &mut Writer| what(out.str(table::NAME, &id.name));
+        match self.query(kind, 0, Some(id.family), request, |_, reply| {
+            found = read(reply)
+        }) {
+            // The kernel answers ERANGE to a name that is too long.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ERANGE)) => {
+                Ok(None)
+            }
+            asked => asked.and_then(|()| Ok(Some(found.ok_or(io::ErrorKind::InvalidData)?))),
+        }
+    }
+
+    pub(super) fn take_object(
+        &mut self,
+        id: &TableId,
+        wanted: &ObjectId,
+    ) -> io::Result<Option<Object>> {
+        let what = |out: &mut Writer| {
+            _ = out
+                .str(object::NAME, wanted.name())
+                .u32(object::TYPE, wanted.kind().0)
+        };
+        self.get(message::RESET_OBJECT, id, what, decode::object)
+    }
+
+    /// The rules come with nothing but their handles and counters.
+    pub(super) fn take_rules(&mut self, id: &TableId, name: &str) -> io::Result<Option<Vec<Rule>>> {
+        // A dump of a missing chain is empty, and no error.
+        let what = |out: &mut Writer| _ = out.str(chain::NAME, name);
+        if self
+            .get(message::GET_CHAIN, id, what, |_| Some(()))?
+            .is_none()
+        {
+            return Ok(None);
+        }
+        let mut rules = Vec::new();
+        self.dump(
+            message::RESET_RULE,
+            id,
+            Some((rule::CHAIN, name)),
+            |reply| rules.push(decode::state_of_rule(reply)),
+        )?;
+        Ok(Some(rules))
+    }
+
+    /// There is only one attempt, because it has zeroed what it read. An element that the dump
+    /// misses keeps its count for the next.
+    pub(super) fn take_elements(&mut self, table: &TableId, set: &AnySet) -> io::Result<Elements> {
+        let mut collector = Collector::new(set, 0).keeping_first();
+        self.dump(
+            message::RESET_ELEMENTS,
+            table,
+            Some((elements::SET, set.name())),
+            |reply| collector.add(reply),
+        )?;
+        Ok(collector.finish())
     }
 
     /// The kernel resizes a hash table in the background, in no generation of its own. A dump that

@@ -9,8 +9,8 @@ use std::sync::Arc;
 pub use scope::Scope;
 
 use crate::model::{
-    AnySet, BaseChain, Chain, Content, Datum, Definition, Element, Name, NameMap, Rule, SetFlags,
-    SetRef, Statement, Table, TableFlags,
+    AnySet, BaseChain, Chain, Content, Datum, Definition, Element, Name, NameMap, Object,
+    ObjectKind, Rule, SetFlags, SetRef, Statement, Table, TableFlags,
 };
 use crate::transaction::{Action, ElementList, Listed, Position, Queue, Transaction};
 use rules::RuleEdits;
@@ -24,6 +24,7 @@ impl Transaction {
     /// - A dynamic set keeps its elements and its size, and a table keeps its comment.
     /// - A set, chain or object that the kernel cannot change in place is replaced, together with
     ///   the rules and elements that use it.
+    /// - A flowtable that `desired` lacks stays if its rules use it.
     /// - Rules that were read back are edited by handle. Without handles a chain that differs is
     ///   written anew.
     /// - Additions are exclusive, so the commit fails if `current` was wrong about them.
@@ -140,7 +141,28 @@ impl<'a> Diff<'a> {
                 .chain(name)
                 .is_some_and(|chain| chain.base.is_some())
         };
-        changed & !TableFlags::DORMANT != 0 || changed != 0 && self.chains.iter().any(was_base)
+        // A table that has outlived its owner can be claimed in place.
+        let orphan = self.current.flags & !TableFlags::DORMANT == TableFlags::PERSIST;
+        let changeable = TableFlags::DORMANT | if orphan { TableFlags::OWNER } else { 0 };
+        changed & !changeable != 0 || changed != 0 && self.chains.iter().any(was_base)
+    }
+
+    /// Whether it is a flowtable that the desired rules use without declaring it, because somebody
+    /// else keeps it.
+    fn is_borrowed(&self, object: &Object) -> bool {
+        let mut used = false;
+        if object.kind == ObjectKind::FLOWTABLE {
+            for rule in self.desired.chains().flat_map(Chain::rules) {
+                rule.walk(&mut |statement| {
+                    used |= match statement {
+                        Statement::Object(ObjectKind::FLOWTABLE, name) => *name == object.name,
+                        Statement::Raw(raw) => raw.mentions(object.name()),
+                        _ => false,
+                    }
+                });
+            }
+        }
+        used
     }
 
     fn element_is_stale(&self, element: &Element) -> bool {
@@ -164,11 +186,7 @@ impl<'a> Diff<'a> {
                 Statement::Object(_, name) => self.objects.contains(&**name),
                 Statement::Raw(raw) => {
                     let mut replaced = self.chains.iter().chain(&self.sets).chain(&self.objects);
-                    replaced.any(|name| {
-                        raw.data
-                            .windows(name.len() + 1)
-                            .any(|bytes| bytes.strip_suffix(&[0]) == Some(name.as_bytes()))
-                    })
+                    replaced.any(|name| raw.mentions(name))
                 }
                 _ => false,
             };
@@ -216,7 +234,9 @@ impl<'a> Diff<'a> {
             queue.push(Action::DeleteSet(old.name.clone()));
         }
         for (key, old) in &current.objects {
-            if !desired.objects.contains_key(key) || self.objects.contains(old.name()) {
+            if !desired.objects.contains_key(key) && !self.is_borrowed(old)
+                || self.objects.contains(old.name())
+            {
                 queue.push(Action::DeleteObject(old.kind, old.name.clone()));
             }
         }
@@ -277,9 +297,7 @@ impl<'a> Diff<'a> {
         let mut added = Vec::new();
         for (new, old) in self.chain_pairs(self.desired, self.current) {
             let old_rules = old.map_or(&[][..], Chain::rules);
-            let edits = RuleEdits::between(old_rules, &new.rules, self.desired, |rule| {
-                self.rule_is_stale(rule)
-            });
+            let edits = RuleEdits::between(old_rules, &new.rules, |rule| self.rule_is_stale(rule));
             match edits.deleted {
                 Some(handles) => handles
                     .into_iter()

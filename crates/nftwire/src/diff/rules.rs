@@ -1,6 +1,6 @@
 //! The edits that turn one list of rules into another.
 
-use crate::model::{Rule, RuleHandle, Table};
+use crate::model::{Rule, RuleHandle};
 use crate::transaction::Position;
 
 /// Beyond this many pairs of rules, the changed middle of a chain is written anew.
@@ -13,18 +13,11 @@ pub(super) struct RuleEdits<'a> {
 }
 
 impl<'a> RuleEdits<'a> {
-    pub fn between(
-        old: &[Rule],
-        new: &'a [Rule],
-        table: &Table,
-        stale: impl Fn(&Rule) -> bool,
-    ) -> Self {
-        let same =
-            |old: &Rule, new: &Rule| old == new || crate::wire::reads_back_as(new, old, table);
+    pub fn between(old: &[Rule], new: &'a [Rule], stale: impl Fn(&Rule) -> bool) -> Self {
         let head = old
             .iter()
             .zip(new)
-            .take_while(|(old, new)| same(old, new))
+            .take_while(|(old, new)| old == new)
             .count();
         if head == old.len() && !old.iter().any(&stale) {
             return Self {
@@ -39,9 +32,9 @@ impl<'a> RuleEdits<'a> {
             };
         };
         let ends = old[head..].iter().rev().zip(new[head..].iter().rev());
-        let tail = ends.take_while(|(old, new)| same(old, new)).count();
+        let tail = ends.take_while(|(old, new)| old == new).count();
         let (old_end, new_end) = (old.len() - tail, new.len() - tail);
-        let middle = common(&old[head..old_end], &new[head..new_end], same);
+        let middle = common(&old[head..old_end], &new[head..new_end]);
         let kept = (0..head)
             .map(|index| (index, index))
             .chain(
@@ -77,7 +70,7 @@ fn at_end(rules: &[Rule]) -> Vec<(Position, &Rule)> {
 }
 
 /// The indices of a longest common subsequence.
-fn common(old: &[Rule], new: &[Rule], same: impl Fn(&Rule, &Rule) -> bool) -> Vec<(usize, usize)> {
+fn common(old: &[Rule], new: &[Rule]) -> Vec<(usize, usize)> {
     if old.len().saturating_mul(new.len()) > MOST_PAIRS {
         return Vec::new();
     }
@@ -86,7 +79,7 @@ fn common(old: &[Rule], new: &[Rule], same: impl Fn(&Rule, &Rule) -> bool) -> Ve
     for from in (0..old.len()).rev() {
         for to in (0..new.len()).rev() {
             let here = from * width + to;
-            longest[here] = match same(&old[from], &new[to]) {
+            longest[here] = match old[from] == new[to] {
                 true => longest[here + width + 1] + 1,
                 false => longest[here + width].max(longest[here + 1]),
             };
@@ -94,7 +87,7 @@ fn common(old: &[Rule], new: &[Rule], same: impl Fn(&Rule, &Rule) -> bool) -> Ve
     }
     let (mut pairs, mut from, mut to) = (Vec::new(), 0, 0);
     while from < old.len() && to < new.len() {
-        if same(&old[from], &new[to]) {
+        if old[from] == new[to] {
             pairs.push((from, to));
             (from, to) = (from + 1, to + 1);
         } else if longest[(from + 1) * width + to] >= longest[from * width + to + 1] {

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::flow::{Change, DNAT_DONE, Flow, SNAT_DONE, Tracking};
 use super::rules::Site;
-use super::values::{Found, Reading, Stop, only_counts, unknown};
+use super::values::{Found, Reading, Stop, unknown};
 use crate::expr::{Comparison, Expression, Match, Operand};
 use crate::model::{
     Datum, Hook, Nat, NatKind, ObjectKind, Reject, Rule, SetRef, Span, Statement, Update,
@@ -216,13 +216,13 @@ impl<'a> Reading<'_, 'a> {
             .map(|value| self.value(value))
             .transpose()?;
         let set = self.set(&update.set)?;
-        let (SetRef::Named(name), true) = (
+        let (SetRef::Named(name), false) = (
             &update.set,
             update
                 .statements
                 .iter()
                 .chain(&set.statements)
-                .all(only_counts),
+                .any(Statement::is_limit),
         ) else {
             return unknown("a limit depends on earlier packets");
         };

@@ -99,6 +99,7 @@ impl<'r, 'a> Reading<'r, 'a> {
                 modulus, offset, ..
             } => self.draw(*modulus)?.wrapping_add(*offset).into(),
             Expression::Hash(hash) => self.hash(hash)?.into(),
+            Expression::Instruction(_) => return unknown(format!("{expression} is not known")),
             Expression::Concat(parts) => {
                 let mut bytes = Vec::with_capacity(48);
                 for part in parts.iter() {
@@ -120,7 +121,7 @@ impl<'r, 'a> Reading<'r, 'a> {
                 };
                 Value::from_number(
                     shift(number(&value), bits.unsigned_abs().into()),
-                    value.len(),
+                    value.len().max(4),
                 )
             }
             Expression::Map(key, map) => {
@@ -343,11 +344,11 @@ impl<'r, 'a> Reading<'r, 'a> {
         let Some(element) = element.or_else(|| set.elements.get(&Value::new(&[]), None)) else {
             return Ok(None);
         };
-        if !element
+        if element
             .statements()
             .iter()
             .chain(&set.statements)
-            .all(only_counts)
+            .any(Statement::is_limit)
         {
             return unknown("a limit depends on earlier packets");
         }
@@ -356,8 +357,4 @@ impl<'r, 'a> Reading<'r, 'a> {
         }
         Ok(Some(Cow::Borrowed(&element.datum)))
     }
-}
-
-pub fn only_counts(statement: &Statement) -> bool {
-    matches!(statement, Statement::Counter(_) | Statement::Last(_))
 }

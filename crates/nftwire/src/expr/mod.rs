@@ -1,14 +1,20 @@
 //! What a rule can compute from a packet: the dynamic form, and the typed one over it.
 
+mod checksum;
 mod field;
 pub mod fields;
+mod forms;
+mod instruction;
 mod pattern;
 mod typed;
 
 use std::sync::Arc;
 
+pub(crate) use checksum::Checksum;
 pub use field::{Base, Field};
-pub(crate) use field::{Header, Place, Source};
+pub(crate) use field::{Header, List, Messages, Place, Source};
+pub(crate) use forms::{Call, Kind};
+pub use instruction::Instruction;
 pub use pattern::{Comparison, Match, Operand, Pattern};
 
 pub use typed::{Expr, IntoExpr, Selector};
@@ -55,6 +61,8 @@ pub enum Expression {
     Shift(Arc<Expression>, i16),
     /// What a map holds for a key. The rule ends if it holds nothing.
     Map(Arc<Expression>, SetRef),
+    /// Any other value that the kernel can load, such as a socket's cgroup.
+    Instruction(Arc<Instruction>),
 }
 
 /// `(input & mask) ^ xor`.
@@ -83,7 +91,7 @@ pub struct Hash {
     pub offset: u32,
 }
 
-/// A question to the routing table. See [`fib`](crate::fib) for the common ones.
+/// A question to the routing table. See [`fib`](crate::fib) for the common ones, and to start others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fib {
     pub(crate) flags: u32,
@@ -128,6 +136,11 @@ impl Expression {
     /// `(self & mask) ^ xor`, folded into one step as `nft` folds it.
     pub(crate) fn bitwise(self, mask: Value, xor: Value) -> Self {
         let and = |a, b| a & b;
+        // Bits that a small field does not have are cleared, so that one meaning has one form.
+        let mask = match self.data_type(&()) {
+            Some(small) if small.bits % 8 != 0 => mask.zip(&small.highest(), and),
+            _ => mask,
+        };
         Self::Bitwise(Arc::new(match self {
             Self::Bitwise(inner) => Bitwise {
                 input: inner.input.clone(),
@@ -146,6 +159,7 @@ impl Expression {
             Self::Payload { len, .. } => Some(DataType::big(u16::from(*len) * 8)),
             Self::Fib(fib) => Some(fib.data_type()),
             Self::Numgen { .. } | Self::Hash(_) => Some(DataType::INTEGER),
+            Self::Instruction(instruction) => instruction.types().first().copied(),
             Self::Bitwise(bitwise) => bitwise.input.data_type(sets),
             Self::Shift(input, _) => input.data_type(sets).map(|found| {
                 if found.size() < 4 {
@@ -160,7 +174,10 @@ impl Expression {
 
     /// Whether it is a port of the tracked connection, such as `ct original proto-dst`.
     pub(crate) fn is_tracked_port(&self) -> bool {
-        matches!(self, Self::Field(field) if matches!(field.source(), Source::Ct(11 | 12, _)))
+        matches!(self, Self::Field(field) if matches!(
+            field.source(),
+            Source::Call(Call { kind: Kind::Ct, numbers: [11 | 12, ..] })
+        ))
     }
 
     /// The map that this expression reads.

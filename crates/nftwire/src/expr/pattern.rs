@@ -1,7 +1,7 @@
 //! Conditions, and what an expression can be compared with.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::ops::RangeInclusive;
+use std::ops::{Not, RangeInclusive};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
@@ -53,7 +53,13 @@ impl Operand {
     pub(crate) fn any_in(set: AnySet) -> Self {
         let first = set.elements().next();
         match first {
-            Some(only) if set.len() == 1 && set.key_types().len() == 1 && only.end().is_none() => {
+            Some(only)
+                if set.len() == 1
+                    && set.key_types().len() == 1
+                    && only.extra.is_none()
+                    && !only.is_catch_all()
+                    && set.statements.is_empty() =>
+            {
                 Self::Value(only.key().clone())
             }
             _ => Self::Set(SetRef::anonymous(set)),
@@ -94,10 +100,29 @@ impl Match {
                 operand,
             };
         }
+        // Raw payload has no type that would tell of an address when it is read back.
+        if let (Expression::Payload { .. }, Operand::Prefix(start, len)) = (&expression, &operand) {
+            let mask = Value::prefix_mask((*len).into(), start.len());
+            let masked = expression.bitwise(mask, Value::filled(0, start.len()));
+            return Self::new(masked, comparison, Operand::Value(start.clone()));
+        }
         Self {
             expression,
             comparison,
             operand,
+        }
+    }
+}
+
+impl Not for Match {
+    type Output = Self;
+
+    /// The opposite condition. Like this one, it holds only for packets that have the field.
+    fn not(self) -> Self {
+        use Comparison::*;
+        Self {
+            comparison: [Ne, Eq, Ge, Gt, Le, Lt][self.comparison as usize],
+            ..self
         }
     }
 }
@@ -113,8 +138,13 @@ pub trait Compared<T> {
 /// - For interface names, a string, in which a final `*` stands for any ending.
 /// - An array, a slice or a `Vec` of any of these, which becomes an anonymous set. An empty one
 ///   contains nothing, and `nft` has no text for it.
+#[diagnostic::on_unimplemented(
+    message = "a field of type `{T}` cannot be compared with `{Self}`",
+    note = "use a `{T}`, an inclusive range of them, or an array, slice or `Vec` of those; an address also takes a network, and a name a string"
+)]
 pub trait Pattern<T>: Compared<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, C: Compared<T>> Pattern<T> for C {}
 
 impl<T: Scalar> Compared<T> for T {

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Comparison, Expression, Field, Match, Operand, Pattern};
+use super::{Comparison, Expression, Match, Operand, Pattern};
 use crate::model::{AnySet, Map, MapId, Set, SetId, SetRef};
 use crate::value::{Key, Scalar, Value};
 
@@ -14,10 +14,6 @@ pub struct Expr<T>(pub(crate) Expression, PhantomData<fn() -> T>);
 impl<T> Expr<T> {
     pub(crate) const fn new(expression: Expression) -> Self {
         Self(expression, PhantomData)
-    }
-
-    pub(crate) const fn field(name: &str) -> Self {
-        Self::new(Expression::Field(Field::named(name)))
     }
 
     /// The dynamic form, for comparison with what a rule holds.
@@ -109,6 +105,26 @@ impl<T: Scalar> Expr<T> {
     }
 }
 
+impl<T: Scalar + Into<u32>> Expr<T> {
+    /// The value as a number of 32 bits, shifted left by fewer than 32. A shift by 0 only widens it,
+    /// such as to put it in a mark.
+    pub fn shift_left(&self, bits: u8) -> Expr<u32> {
+        self.shifted(bits.into())
+    }
+
+    /// Likewise, shifted right.
+    pub fn shift_right(&self, bits: u8) -> Expr<u32> {
+        self.shifted(-i16::from(bits))
+    }
+
+    fn shifted(&self, left: i16) -> Expr<u32> {
+        Expr::new(match &self.0 {
+            wide if left == 0 && size_of::<T>() == 4 => wide.clone(),
+            input => Expression::Shift(Arc::new(input.clone()), left),
+        })
+    }
+}
+
 fn like(model: impl Scalar, byte: u8) -> Value {
     model.with_bytes(|bytes| Value::filled(byte, bytes.len()))
 }
@@ -118,6 +134,10 @@ pub trait Select {
 }
 
 /// What picks a key from a packet: an [`Expr`], or a tuple of up to five, which concatenates them.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not pick a key from a packet",
+    note = "use a field such as `ip::SADDR`, or a tuple of two to five fields"
+)]
 pub trait Selector: Select {
     /// The type of the key.
     type Key: Key;
@@ -141,6 +161,11 @@ pub trait Selector: Select {
     fn one_of(&self, keys: impl IntoIterator<Item = Self::Key>) -> Match {
         let mut set = Set::new("", self);
         set.extend(keys);
+        self.in_inline(set)
+    }
+
+    /// Like [`one_of`](Self::one_of), for a set with ranges or counters. Its name is not used.
+    fn in_inline(&self, set: Set<Self::Key>) -> Match {
         Match::new(self.select(), Comparison::Eq, Operand::any_in(set.into()))
     }
 
@@ -152,6 +177,11 @@ pub trait Selector: Select {
     ) -> Expr<V> {
         let mut map = Map::new("", self, value);
         map.extend(entries);
+        self.map_inline(map)
+    }
+
+    /// Like [`map_of`](Self::map_of), for a map with ranges or a catch-all. Its name is not used.
+    fn map_inline<V: Key>(&self, map: Map<Self::Key, V>) -> Expr<V> {
         Expr::new(Expression::Map(
             Arc::new(self.select()),
             SetRef::anonymous(AnySet::from(map)),
@@ -200,8 +230,13 @@ pub trait Computes<T> {
 }
 
 /// A `T`, or an [`Expr`] that computes one.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not give a `{T}`",
+    note = "use a `{T}`, or a field or another `Expr<{T}>` that computes one"
+)]
 pub trait IntoExpr<T>: Computes<T> {}
 
+#[diagnostic::do_not_recommend]
 impl<T, C: Computes<T>> IntoExpr<T> for C {}
 
 impl<T: Scalar> Computes<T> for T {

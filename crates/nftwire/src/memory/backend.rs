@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Ruleset;
 use super::refusal::refuse;
-use crate::connection::{Backend, Connection, Generation, Monitor, Run};
+use crate::connection::{Backend, Connection, Generation, Mode, Monitor, Run};
 use crate::conntrack::Conntrack;
 use crate::error::{Error, Result};
-use crate::model::{AnySet, Elements, Table, TableId};
+use crate::model::{AnySet, Elements, RuleHandle, Table, TableId};
 use crate::netlink::Namespace;
 use crate::transaction::Transaction;
 
@@ -51,11 +51,11 @@ impl Backend for Memory {
         &mut self,
         transaction: &Transaction,
         at: Option<Generation>,
-        keep: bool,
-    ) -> Result<()> {
+        mode: Mode,
+    ) -> Result<Vec<RuleHandle>> {
         self.ruleset
             .lock()
-            .commit(transaction, at, keep, self.port_id)
+            .commit(transaction, at, mode, self.port_id)
     }
 
     fn generation(&mut self) -> Result<Generation> {

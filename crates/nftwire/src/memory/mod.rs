@@ -63,9 +63,9 @@ use indexmap::IndexMap;
 
 use self::events::Listeners;
 use self::table::Stored;
-use crate::connection::Generation;
+use crate::connection::{Generation, Mode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{Table, TableId};
+use crate::model::{RuleHandle, Table, TableId};
 use crate::print;
 use crate::transaction::{Action, Operation, Transaction};
 use crate::wire::Batch;
@@ -140,9 +140,10 @@ impl State {
         &mut self,
         transaction: &Transaction,
         at: Option<Generation>,
-        keep: bool,
+        mode: Mode,
         sender: u32,
-    ) -> Result<()> {
+    ) -> Result<Vec<RuleHandle>> {
+        let keep = mode != Mode::Check;
         let mut batch = Batch::default();
         batch.encode(transaction, 0, None, true)?;
         if keep && let Some(kind) = self.failures.pop_front() {
@@ -155,17 +156,22 @@ impl State {
             let cause = "cannot commit: someone else has changed the ruleset since it was read";
             return Err(refusal::refuse(libc::ERESTART, cause));
         }
-        let (mut tables, effective) = self.tables.after(transaction, false)?;
+        let mut handles = Vec::new();
+        let (mut tables, effective) = self.tables.after(transaction, false, &mut handles)?;
         if let Err(error) = tables.finish() {
             // Like the kernel, start again and check at each step, to find the operation to blame.
-            return Err(self.tables.after(transaction, true).err().unwrap_or(error));
+            return Err(self
+                .tables
+                .after(transaction, true, &mut handles)
+                .err()
+                .unwrap_or(error));
         }
         if keep && effective.contains(&true) {
             (self.tables, self.generation) = (tables, self.generation.next());
             self.listeners
                 .notify(&batch, &effective, sender, self.generation);
         }
-        Ok(())
+        Ok(handles)
     }
 }
 
@@ -174,7 +180,12 @@ struct Tables(IndexMap<TableId, Arc<Stored>>);
 
 impl Tables {
     /// The tables after a transaction, and whether each of its operations changed anything.
-    fn after(&self, transaction: &Transaction, check_each: bool) -> Result<(Self, Vec<bool>)> {
+    fn after(
+        &self,
+        transaction: &Transaction,
+        check_each: bool,
+        handles: &mut Vec<RuleHandle>,
+    ) -> Result<(Self, Vec<bool>)> {
         let mut tables = self.clone();
         let effective = transaction
             .operations()
@@ -182,7 +193,7 @@ impl Tables {
             .enumerate()
             .map(|(index, operation)| {
                 tables
-                    .apply(operation, check_each)
+                    .apply(operation, check_each, handles)
                     .map_err(|error| error.in_operation(index, print::brief(operation)))
             });
         effective
@@ -198,6 +209,7 @@ impl Tables {
             exclusive,
         }: &Operation,
         check: bool,
+        handles: &mut Vec<RuleHandle>,
     ) -> Result<bool> {
         match (self.0.get_mut(id), action) {
             (None, Action::AddTable { flags, comment }) => {
@@ -213,7 +225,7 @@ impl Tables {
             (Some(_), Action::DeleteTable) => Ok(self.0.shift_remove(id).is_some()),
             (Some(stored), _) => {
                 let stored = Arc::make_mut(stored);
-                let changed = stored.apply(action, *exclusive)?;
+                let changed = stored.apply(action, *exclusive, handles)?;
                 if check {
                     stored.check_nesting()?;
                 }

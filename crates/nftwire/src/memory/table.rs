@@ -33,8 +33,13 @@ impl Stored {
     }
 
     /// Applies an action, and says whether the kernel would count it as a change. The caller
-    /// handles `DeleteTable`.
-    pub fn apply(&mut self, action: &Action, exclusive: bool) -> Result<bool> {
+    /// handles `DeleteTable`. A new rule's handle goes to `handles`.
+    pub fn apply(
+        &mut self,
+        action: &Action,
+        exclusive: bool,
+        handles: &mut Vec<RuleHandle>,
+    ) -> Result<bool> {
         match action {
             Action::AddTable { .. } if exclusive => return Err(exists("table")),
             Action::AddTable { flags, .. } | Action::SetTableFlags(flags) => {
@@ -49,7 +54,7 @@ impl Stored {
                 self.flush_chain(name)?;
                 self.table.chains.shift_remove(name);
             }
-            Action::AddRule(new) => self.add_rule(new)?,
+            Action::AddRule(new) => handles.push(self.add_rule(new)?),
             Action::DeleteRule(name, handle) => {
                 let rules = &mut self.chain(name)?.rules;
                 let old = rules.remove(position(rules, *handle)?);
@@ -170,7 +175,7 @@ impl Stored {
         Ok(!rules.is_empty())
     }
 
-    fn add_rule(&mut self, new: &NewRule) -> Result<()> {
+    fn add_rule(&mut self, new: &NewRule) -> Result<RuleHandle> {
         // The kernel gets a rule's anonymous maps first, so a missing target in one of them is the
         // first error.
         Target::of_anonymous_maps(&new.rule)
@@ -192,7 +197,7 @@ impl Stored {
         self.uses.acquire(targets);
 
         let mut rule = new.rule.clone();
-        rule.handle = Some(match new.position {
+        let handle = *rule.handle.insert(match new.position {
             Position::Replace(handle) => handle,
             _ => self.take_handle(),
         });
@@ -202,7 +207,7 @@ impl Stored {
             .splice(at..at + replaced, [rule])
             .collect();
         self.uses.release(old.iter().flat_map(Target::of_rule));
-        Ok(())
+        Ok(handle)
     }
 }
 

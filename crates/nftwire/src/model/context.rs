@@ -4,15 +4,34 @@
 //! dropped on the way back, and a rule is normalised the same way as it is built. So one meaning
 //! has one form.
 
-use super::{Family, Reject, Statement};
-use crate::expr::{Base, Comparison, Expression, Field, Header, Match, Operand, Place, Source};
-use crate::value::{IpVersion, number};
+use super::{Family, Reject, SetRef, Statement};
+use crate::expr::fields::{ether, icmp, icmpv6, meta};
+use crate::expr::{
+    Base, Comparison, Expression, Field, Header, List, Match, Messages, Operand, Place, Source,
+};
+use crate::value::{IpVersion, Proto, number};
 
-/// The network header and the transport protocol that a statement needs, or that a test proves.
+/// The `meta iiftype` of an Ethernet interface.
+const ETHERNET: u16 = 1;
+
+/// How much is known, or needed, of the link layer. Each includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Link {
+    #[default]
+    Any,
+    Ether,
+    Tagged,
+    /// A second tag follows the first. From here on `nft` means that one by `vlan`.
+    TaggedTwice,
+}
+
+/// The headers that a statement needs a packet to have.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Needs {
+    pub link: Link,
     pub network: Option<Header>,
     pub transport: Option<u8>,
+    pub messages: Messages,
     /// Whether it needs two different headers at one layer, which no packet has.
     pub contradictory: bool,
 }
@@ -28,10 +47,15 @@ impl Needs {
                 let Expression::Field(field) = expression else {
                     return;
                 };
-                match field.source() {
-                    Source::Payload(header, ..) => needs.add(header),
-                    Source::Option(0, ..) => needs.add(Header::Ip6),
-                    Source::Option(2, ..) => needs.add(Header::Ip),
+                match *field.source() {
+                    Source::Payload(header, .., Messages::Any) => needs.add(header),
+                    Source::Payload(header, .., messages) => {
+                        needs.add(header);
+                        needs.contradictory |= ![Messages::Any, messages].contains(&needs.messages);
+                        needs.messages = messages;
+                    }
+                    Source::Option(List::Ip6Headers, ..) => needs.add(Header::Ip6),
+                    Source::Option(List::IpOptions, ..) => needs.add(Header::Ip),
                     _ => {}
                 }
             }),
@@ -40,10 +64,17 @@ impl Needs {
     }
 
     fn add(&mut self, header: Header) {
-        if header.base() == Base::Network {
-            self.contradictory |= *self.network.get_or_insert(header) != header;
-        } else if let Some(protocol) = header.protocol() {
-            self.contradictory |= *self.transport.get_or_insert(protocol) != protocol;
+        match header {
+            Header::Ip | Header::Ip6 | Header::Arp => {
+                self.contradictory |= *self.network.get_or_insert(header) != header;
+            }
+            Header::Ether => self.link = self.link.max(Link::Ether),
+            Header::Vlan => self.link = Link::Tagged,
+            _ => {
+                if let Some(protocol) = header.protocol() {
+                    self.contradictory |= *self.transport.get_or_insert(protocol) != protocol;
+                }
+            }
         }
     }
 
@@ -59,39 +90,69 @@ impl Needs {
     }
 }
 
-/// The field and the number of a test for equality.
-fn equality(statement: &Statement) -> Option<(Field, u128)> {
-    match statement {
-        Statement::Match(Match {
-            expression: Expression::Field(field),
-            comparison: Comparison::Eq,
-            operand: Operand::Value(value),
-        }) if value.len() <= 2 => Some((*field, number(value))),
-        _ => None,
-    }
+/// What a condition tells of a packet's protocols.
+#[derive(Clone, Copy, PartialEq)]
+enum Proof {
+    Link(Link),
+    Network(Header),
+    Transport(u8),
+    Messages(Messages),
 }
 
-fn network_proved(field: Field, value: u128) -> Option<Header> {
-    use Source::{Meta, Payload};
-    match (field.source(), value) {
-        (Meta(15), 2) => Some(Header::Ip),
-        (Meta(15), 10) => Some(Header::Ip6),
-        (Meta(1) | Payload(Header::Ether, 96, _) | Payload(Header::Vlan, 128, _), _) => match value
-        {
-            0x0800 => Some(Header::Ip),
-            0x86dd => Some(Header::Ip6),
-            0x0806 => Some(Header::Arp),
-            _ => None,
-        },
-        _ => None,
+impl Proof {
+    /// What the statement proves, and whether it is the very test that we write to prove that.
+    fn of(statement: &Statement) -> Option<(Self, bool)> {
+        let &Statement::Match(Match {
+            expression: Expression::Field(field),
+            comparison: Comparison::Eq,
+            ref operand,
+        }) = statement
+        else {
+            return None;
+        };
+        let message_type = field == Field::ICMP_TYPE || field == Field::ICMPV6_TYPE;
+        let value = match operand {
+            Operand::Value(value) if value.len() <= 2 => number(value) as u16,
+            Operand::Set(SetRef::Anonymous(set)) if message_type && !set.has_intervals() => {
+                let mut types = set.elements().map(|it| it.key().get::<u8>());
+                let (a, b) = (types.next()??, types.next()??);
+                let pair = Messages::Pair([a.min(b), a.max(b)]);
+                return (set.len() == 2).then_some((Self::Messages(pair), true));
+            }
+            _ => return None,
+        };
+        let is = |other| field == other;
+        let ether_type = is(Field::PROTOCOL) || is(Field::ETHER_TYPE) || is(Field::VLAN_TYPE);
+        Some(match value {
+            _ if is(Field::L4PROTO) => (Self::Transport(value as u8), true),
+            _ if is(Field::IP_PROTOCOL) || is(Field::IP6_NEXTHDR) => {
+                (Self::Transport(value as u8), false)
+            }
+            _ if message_type => (Self::Messages(Messages::One(value as u8)), true),
+            ETHERNET if is(Field::IIFTYPE) => (Self::Link(Link::Ether), true),
+            2 if is(Field::NFPROTO) => (Self::Network(Header::Ip), true),
+            10 if is(Field::NFPROTO) => (Self::Network(Header::Ip6), true),
+            0x0800 if ether_type => (Self::Network(Header::Ip), is(Field::PROTOCOL)),
+            0x86dd if ether_type => (Self::Network(Header::Ip6), is(Field::PROTOCOL)),
+            0x0806 if ether_type => (Self::Network(Header::Arp), is(Field::PROTOCOL)),
+            0x8100 | 0x88a8 if is(Field::ETHER_TYPE) => (Self::Link(Link::Tagged), value == 0x8100),
+            0x8100 | 0x88a8 if is(Field::VLAN_TYPE) => (Self::Link(Link::TaggedTwice), false),
+            _ => return None,
+        })
+    }
+
+    /// What the statement proves, if it is a test that a later statement may imply.
+    fn of_plain_test(statement: &Statement) -> Option<Self> {
+        Self::of(statement).and_then(|(proof, plain)| plain.then_some(proof))
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Context {
+    pub link: Link,
     pub network: Option<Header>,
     pub transport: Option<u8>,
-    vlan: bool,
+    pub messages: Messages,
 }
 
 impl Context {
@@ -102,7 +163,13 @@ impl Context {
             Family::Arp => Some(Header::Arp),
             _ => None,
         };
+        let link = if family == Family::Bridge {
+            Link::Ether
+        } else {
+            Link::Any
+        };
         Self {
+            link,
             network,
             ..Self::default()
         }
@@ -116,45 +183,132 @@ impl Context {
         }
     }
 
+    /// The network header that must still be tested for, ahead of a statement with these needs.
+    fn untested_network(&self, needs: Needs) -> Option<Header> {
+        match (self.network, self.transport) {
+            (Some(_), _) => None,
+            (None, None) => needs.usual_network(),
+            (None, Some(_)) => needs.network,
+        }
+    }
+
+    /// The test for that header, in a table of this family.
+    pub fn network_test(&self, needs: Needs, family: Family) -> Option<Match> {
+        Some(match (self.untested_network(needs)?, family) {
+            (Header::Ip, Family::Inet) => meta::NFPROTO.eq(IpVersion::V4),
+            (Header::Ip6, Family::Inet) => meta::NFPROTO.eq(IpVersion::V6),
+            (Header::Ip, _) => meta::PROTOCOL.eq(ether::IP),
+            (Header::Ip6, _) => meta::PROTOCOL.eq(ether::IP6),
+            _ => meta::PROTOCOL.eq(ether::ARP),
+        })
+    }
+
+    /// Hands over the tests that a statement with these needs implies and the rule has not made,
+    /// lowest layer first.
+    pub fn implied_tests(
+        &self,
+        needs: Needs,
+        family: Family,
+        mut test: impl FnMut(Match) -> Result<(), String>,
+    ) -> Result<(), String> {
+        fn differ<T: PartialEq>(needed: Option<T>, known: Option<T>) -> bool {
+            needed
+                .zip(known)
+                .is_some_and(|(needed, known)| needed != known)
+        }
+        if needs.contradictory || differ(needs.transport, self.transport) {
+            return Err("it reads the headers of two protocols, and no packet has both".into());
+        }
+        if differ(needs.network, self.network) {
+            return Err(
+                "it reads a header of another IP version than its table, or the rest of it, is for"
+                    .into(),
+            );
+        }
+        match (needs.link, self.link) {
+            (Link::Tagged, Link::TaggedTwice) => {
+                return Err("`vlan` is the outer tag, so test its type last, and read an inner tag with `payload::at`".into());
+            }
+            (Link::Ether | Link::Tagged, Link::Any) => test(meta::IIFTYPE.eq(ETHERNET))?,
+            _ => {}
+        }
+        if needs.link == Link::Tagged && self.link < Link::Tagged {
+            test(ether::TYPE.eq(ether::VLAN))?;
+        }
+        self.network_test(needs, family).map_or(Ok(()), &mut test)?;
+        if let (Some(needed), None) = (needs.transport, self.transport) {
+            test(meta::L4PROTO.eq(Proto::from(needed)))?;
+        }
+        if self.messages.are_among(needs.messages) {
+            return Ok(());
+        }
+        let field = if needs.transport == Header::Icmp.protocol() {
+            icmp::TYPE
+        } else {
+            icmpv6::TYPE
+        };
+        if matches!(self.messages, Messages::One(_)) {
+            return Err(format!(
+                "it reads a field that messages of its `{}` do not have",
+                field.0
+            ));
+        }
+        test(field.eq(needs.messages.types()))
+    }
+
     /// Takes note that a packet has passed `statement`, which has these needs.
     pub fn pass(&mut self, statement: &Statement, needs: Needs) {
-        let usual = if self.transport.is_none() {
-            needs.usual_network()
-        } else {
-            needs.network
-        };
-        self.network = self.network.or(usual);
+        self.link = self.link.max(needs.link);
+        self.network = self.network.or(self.untested_network(needs));
         self.transport = self.transport.or(needs.transport);
-        let Some((field, value)) = equality(statement) else {
-            return;
-        };
-        self.network = self.network.or(network_proved(field, value));
-        match field.source() {
-            Source::Meta(16)
-            | Source::Payload(Header::Ip, 72, _)
-            | Source::Payload(Header::Ip6, 48, _) => {
-                self.transport = Some(value as u8);
+        if !self.messages.are_among(needs.messages) {
+            self.messages = needs.messages;
+        }
+        match Proof::of(statement) {
+            Some((Proof::Link(link), _)) => self.link = self.link.max(link),
+            Some((Proof::Network(header), _)) => self.network = self.network.or(Some(header)),
+            Some((Proof::Transport(protocol), _)) => self.transport = Some(protocol),
+            Some((Proof::Messages(types), _)) if types.are_among(self.messages) => {
+                self.messages = types
             }
-            Source::Payload(Header::Ether, 96, _) => self.vlan = value == 0x8100,
             _ => {}
         }
     }
 
-    /// Whether `test` is just the check that a statement with these needs implies.
-    pub fn is_implied(test: &Statement, needs: Needs) -> bool {
-        match equality(test) {
-            Some((field, value)) if field == Field::L4PROTO => needs.transport == Some(value as u8),
-            Some((field, value)) if field == Field::NFPROTO || field == Field::PROTOCOL => {
-                network_proved(field, value)
-                    .is_some_and(|proved| Some(proved) == needs.usual_network())
+    /// Removes the tests at the end of a rule that a statement with these needs implies.
+    fn drop_implied(&self, statements: &mut Vec<Statement>, mut needs: Needs) {
+        let is_test = |it: &&Statement| Proof::of_plain_test(it).is_some();
+        let start = statements.len() - statements.iter().rev().take_while(is_test).count();
+        if start < statements.len() && needs.network != needs.usual_network() {
+            // An ICMP field implies a test for IPv4 only together with the test for ICMP. Dropping
+            // one of the two alone would add or lose the other.
+            let mut earlier = Self::default();
+            for statement in &statements[..start] {
+                earlier.pass(statement, Needs::of(statement));
             }
-            _ => false,
+            if self.network.is_none() {
+                needs.transport = None;
+            } else if earlier.transport.is_none() {
+                needs.network = needs.usual_network();
+            }
+        }
+        for index in (start..statements.len()).rev() {
+            let implied =
+                Proof::of_plain_test(&statements[index]).is_some_and(|proof| match proof {
+                    Proof::Link(link) => link <= needs.link,
+                    Proof::Network(header) => needs.network == Some(header),
+                    Proof::Transport(protocol) => needs.transport == Some(protocol),
+                    Proof::Messages(types) => needs.messages == types,
+                });
+            if implied {
+                statements.remove(index);
+            }
         }
     }
 
     pub fn header(&self, base: Base) -> Option<Header> {
         match base {
-            Base::Link => Some(Header::Ether),
+            Base::Link => (self.link != Link::Any).then_some(Header::Ether),
             Base::Network => self.network,
             Base::Transport => self
                 .transport
@@ -164,20 +318,14 @@ impl Context {
         }
     }
 
-    /// The first field of the header at `base` whose place is wanted.
+    /// The first field at `base` whose place is wanted, and that the packet is known to have.
     pub fn field(&self, base: Base, wanted: impl Fn(Place) -> bool) -> Option<Field> {
-        let header = self.header(base)?;
-        let readable = |place: Place| match place.header {
-            Header::Vlan => self.vlan && base == Base::Link,
-            // What these bytes mean depends on the message's type.
-            Header::Icmp | Header::Icmpv6 if place.offset >= 4 => false,
-            found => found == header,
-        };
-        Field::find(|field| {
-            field
-                .place()
-                .is_some_and(|place| readable(place) && wanted(place))
-        })
+        let wanted = |place: Place| wanted(place) && self.messages.are_among(place.messages);
+        let found = self.header(base)?.field(wanted);
+        match (found, base, self.link) {
+            (None, Base::Link, Link::Tagged) => Header::Vlan.field(wanted),
+            _ => found,
+        }
     }
 
     /// The field that fills exactly these bytes.
@@ -218,17 +366,8 @@ impl Context {
         } else {
             needs
         };
-        // The tests for the two layers can stand in either order, and only one may be implied.
-        let is_test = |test: &&Statement| {
-            equality(test).is_some_and(|(field, _)| {
-                [Field::L4PROTO, Field::NFPROTO, Field::PROTOCOL].contains(&field)
-            })
-        };
-        let tests = statements.iter().rev().take(2).take_while(is_test).count();
-        for index in (statements.len() - tests..statements.len()).rev() {
-            if Self::is_implied(&statements[index], needs) {
-                statements.remove(index);
-            }
+        if needs != Needs::default() {
+            self.drop_implied(statements, needs);
         }
         self.pass(&statement, needs);
         statements.push(statement);

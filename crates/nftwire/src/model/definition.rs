@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Name, ObjectKind, Statement};
+use super::{Live, LocalNames, Name, ObjectKind, Statement};
 use crate::expr::{Base, Expression, Field};
 use crate::value::{DataType, packed_len};
 
@@ -27,7 +27,7 @@ impl Shape {
         // A map's result has no type before the map is known. A commit refuses the empty type.
         let example = |part: &Expression| match part.is_tracked_port() {
             // nft 1.0.6 cannot tell the type of such a port in a declaration.
-            true => Some(Expression::Field(const { Field::named("th dport") })),
+            true => Some(Expression::Field(Field::TH_DPORT)),
             false => Self::example(part),
         };
         let types = parts
@@ -57,32 +57,37 @@ impl Shape {
             | Expression::Payload { .. }
             | Expression::Fib(_)
             | Expression::Numgen { .. } => Some(part.clone()),
+            Expression::Instruction(_) | Expression::Shift(..) => {
+                Self::example_of(part.data_type(&())?)
+            }
             _ => None,
         }
     }
 
     /// Names some expression of the right type for each part, unless the parts are named.
     pub fn find_examples(&mut self) {
-        let example = |&part: &DataType| match part {
+        if self.examples.is_empty() {
+            let examples = self.types.iter().copied().map(Self::example_of);
+            self.examples = examples.collect::<Option<_>>().unwrap_or_default();
+        }
+    }
+
+    fn example_of(part: DataType) -> Option<Expression> {
+        match part {
             DataType::INTEGER => Some(Expression::Numgen {
                 random: false,
                 modulus: 1,
                 offset: 0,
             }),
+            DataType::PROTO => Some(Expression::Field(Field::L4PROTO)),
             _ if part == DataType::big(part.bits) => Some(Expression::Payload {
                 base: Base::Network,
                 offset: 0,
                 len: part.size() as u8,
             }),
-            _ => Field::find(|field| field.data_type() == part).map(Expression::Field),
-        };
-        if self.examples.is_empty() {
-            self.examples = self
-                .types
-                .iter()
-                .map(example)
-                .collect::<Option<_>>()
-                .unwrap_or_default();
+            _ => Field::all()
+                .find(|field| field.data_type() == part)
+                .map(Expression::Field),
         }
     }
 
@@ -129,6 +134,8 @@ pub struct Definition {
     /// What each element gets a copy of.
     pub(crate) statements: Vec<Statement>,
     pub(crate) comment: Option<Name>,
+    /// What the numbers of interfaces and cgroups in it stood for when it was read.
+    pub(crate) names: Live<LocalNames>,
 }
 
 impl Definition {
@@ -149,6 +156,7 @@ impl Definition {
             auto_merge: false,
             statements: Vec::new(),
             comment: None,
+            names: Live::default(),
         }
     }
 
@@ -224,7 +232,7 @@ impl Definition {
     }
 }
 
-/// Somewhere to look up the named sets of a rule.
+/// Somewhere to look up what a rule refers to.
 pub(crate) trait Sets {
     fn definition(&self, name: &str) -> Option<&Definition>;
 }

@@ -142,7 +142,7 @@ impl Element {
     fn conditions(&self) -> impl Iterator<Item = &Statement> {
         self.statements()
             .iter()
-            .filter(|statement| !matches!(statement, Statement::Counter(_) | Statement::Last(_)))
+            .filter(|statement| statement.is_limit())
     }
 
     /// The name of the chain that its verdict leads to.
@@ -271,9 +271,10 @@ impl Elements {
         for (_, part) in layout(definition.key_types()) {
             let all = merged.as_ref().unwrap_or(self);
             let mut sorted: Vec<&Element> = all.iter().filter(fits).collect();
-            if !sorted
-                .iter()
-                .any(|element| element.key[part.clone()] != element.last()[part.clone()])
+            if !(definition.auto_merge && definition.has_end_elements())
+                && !sorted
+                    .iter()
+                    .any(|element| element.key[part.clone()] != element.last()[part.clone()])
             {
                 continue;
             }

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::{fmt, num::NonZeroU64};
 
@@ -221,5 +222,12 @@ impl<K, V> MapId<K, V> {
     /// The map seen as the set of its keys, for `in_set`. Needs Linux 6.5.
     pub fn keys(&self) -> SetId<K> {
         SetId::of(self.0.clone())
+    }
+}
+
+impl<K, V> MapId<K, RangeInclusive<V>> {
+    /// The map of ranges seen as a map of values, for `map` in the target of a translation.
+    pub fn for_nat(&self) -> MapId<K, V> {
+        MapId::of(self.0.clone())
     }
 }

@@ -101,29 +101,35 @@ pub trait Ports {
 }
 
 pub trait Target {
-    fn spans(self) -> (Span, Option<Span>);
+    fn spans(self) -> (Option<Span>, Option<Span>);
 }
 
-/// Where `snat` and `dnat` can translate to.
+/// Where `snat`, `dnat` and their like can translate to.
 ///
 /// - An address: a fixed one, an inclusive range, an [`IpNet`], or an [`Expr`] that computes it.
 /// - A tuple of that and a port: a fixed one, an inclusive range, or an `Expr`.
 /// - A socket address, or an `Expr<(address, u16)>` from a map.
+/// - A port alone, or `()` for neither.
 ///
 /// `nft` loads the text of a rule with a port only if the rule tests the transport protocol.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is nothing to translate to",
+    note = "use an address, an inclusive range of addresses, an `IpNet` or an `Expr` of an address; a tuple of that and a `u16` port; a socket address; or a port alone"
+)]
 pub trait NatTarget: Target {}
 
+#[diagnostic::do_not_recommend]
 impl<T: Target> NatTarget for T {}
 
 impl<A: Addresses> Target for A {
-    fn spans(self) -> (Span, Option<Span>) {
-        (self.span(), None)
+    fn spans(self) -> (Option<Span>, Option<Span>) {
+        (Some(self.span()), None)
     }
 }
 
 impl<A: Addresses, P: Ports> Target for (A, P) {
-    fn spans(self) -> (Span, Option<Span>) {
-        (self.0.span(), Some(self.1.span()))
+    fn spans(self) -> (Option<Span>, Option<Span>) {
+        (Some(self.0.span()), Some(self.1.span()))
     }
 }
 
@@ -161,17 +167,35 @@ impl Addresses for IpNet {
 macro_rules! sockets {
     ($($socket:ty, $address:ty;)*) => {$(
         impl Target for $socket {
-            fn spans(self) -> (Span, Option<Span>) {
+            fn spans(self) -> (Option<Span>, Option<Span>) {
                 (SocketAddr::from(self).ip(), self.port()).spans()
             }
         }
 
         impl Target for Expr<($address, u16)> {
-            fn spans(self) -> (Span, Option<Span>) {
-                (Span::new(self.0, None), None)
+            fn spans(self) -> (Option<Span>, Option<Span>) {
+                (Some(Span::new(self.0, None)), None)
             }
         }
     )*};
 }
 
 sockets! { SocketAddr, IpAddr; SocketAddrV4, Ipv4Addr; SocketAddrV6, Ipv6Addr; }
+
+macro_rules! ports_alone {
+    ($($type:ty),*) => {$(
+        impl Target for $type {
+            fn spans(self) -> (Option<Span>, Option<Span>) {
+                (None, Some(Ports::span(self)))
+            }
+        }
+    )*};
+}
+
+ports_alone!(u16, RangeInclusive<u16>, Expr<u16>);
+
+impl Target for () {
+    fn spans(self) -> (Option<Span>, Option<Span>) {
+        (None, None)
+    }
+}

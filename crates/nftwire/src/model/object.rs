@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Name;
+use super::{CounterId, Flowtable, Name, Settings};
 
 /// State that the kernel changes as packets pass. It takes no part in comparisons, so a rule read
 /// back equals the rule that was built.
@@ -134,6 +134,8 @@ impl ObjectKind {
     pub const CT_EXPECTATION: Self = Self(9);
     /// The settings of a SYN proxy.
     pub const SYNPROXY: Self = Self(10);
+    /// A [`Flowtable`]. The kernel has no number for this kind, but messages of its own.
+    pub const FLOWTABLE: Self = Self(u32::MAX);
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -141,11 +143,17 @@ pub(crate) enum Body {
     Counter(Live<Counter>),
     Quota(Quota),
     Limit(Limit),
+    Flowtable(Flowtable),
     /// Any other kind, as the kernel's attributes.
-    Attributes(Box<[u8]>),
+    Attributes(Settings),
+    /// Why the settings that it was built with make no sense. A commit reports that.
+    Invalid(String),
 }
 
-/// A named counter, quota, limit or other object, which several rules can share.
+/// A named counter, quota, limit, flowtable or other object, which several rules can share.
+///
+/// Add it with [`Table::add_named`](crate::Table::add_named), and use it with
+/// [`Rule::apply`](crate::Rule::apply).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Object {
     pub(crate) name: Name,
@@ -154,7 +162,98 @@ pub struct Object {
     pub(crate) comment: Option<Name>,
 }
 
+/// The kind and the name of an [`Object`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ObjectId(pub(crate) Name, pub(crate) ObjectKind);
+
+impl ObjectId {
+    /// Refers to the object of this kind and name.
+    pub fn new(kind: ObjectKind, name: impl AsRef<str>) -> Self {
+        Self(name.as_ref().into(), kind)
+    }
+
+    /// The kind.
+    pub fn kind(&self) -> ObjectKind {
+        self.1
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+impl AsRef<str> for ObjectId {
+    fn as_ref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl From<&ObjectId> for ObjectId {
+    fn from(id: &ObjectId) -> Self {
+        id.clone()
+    }
+}
+
+impl From<&CounterId> for ObjectId {
+    fn from(id: &CounterId) -> Self {
+        Self(id.0.clone(), ObjectKind::COUNTER)
+    }
+}
+
 impl Object {
+    pub(crate) fn new(name: impl AsRef<str>, kind: ObjectKind, body: Body) -> Self {
+        Self {
+            name: name.as_ref().into(),
+            kind,
+            body,
+            comment: None,
+        }
+    }
+
+    /// A counter. [`Table::add_counter`](crate::Table::add_counter) is short for adding one.
+    pub fn new_counter(name: impl AsRef<str>) -> Self {
+        Self::new(name, ObjectKind::COUNTER, Body::Counter(Live::default()))
+    }
+
+    /// A budget of bytes that rules share.
+    pub fn quota(name: impl AsRef<str>, quota: Quota) -> Self {
+        Self::new(name, ObjectKind::QUOTA, Body::Quota(quota))
+    }
+
+    /// A rate limit that rules share.
+    pub fn limit(name: impl AsRef<str>, limit: Limit) -> Self {
+        Self::new(name, ObjectKind::LIMIT, Body::Limit(limit))
+    }
+
+    /// A flowtable. Apply it in a forward chain, to put the packet's connection on its fast path.
+    pub fn flowtable(name: impl AsRef<str>, flowtable: Flowtable) -> Self {
+        Self::new(name, ObjectKind::FLOWTABLE, Body::Flowtable(flowtable))
+    }
+
+    /// Sets the comment. A flowtable cannot have one.
+    #[must_use]
+    pub fn comment(mut self, text: impl AsRef<str>) -> Self {
+        self.comment = Some(text.as_ref().into());
+        self
+    }
+
+    /// The budget, and how much was spent when it was read, if it is a quota.
+    pub fn get_quota(&self) -> Option<Quota> {
+        match self.body {
+            Body::Quota(quota) => Some(quota),
+            _ => None,
+        }
+    }
+
+    /// The settings, if it is a flowtable.
+    pub fn get_flowtable(&self) -> Option<&Flowtable> {
+        match &self.body {
+            Body::Flowtable(flowtable) => Some(flowtable),
+            _ => None,
+        }
+    }
+
     /// The name.
     pub fn name(&self) -> &str {
         &self.name

@@ -5,35 +5,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    AnySet, ChainId, Context, Counter, CounterId, Limit, Live, Log, Map, MapId, Name, Nat, NatKind,
-    NatTarget, ObjectKind, Quota, RawExpression, Reject, RuleHandle, SetId, SetRef, Span,
-    Statement, Update, UpdateKind, Verdict,
+    ChainId, Context, Counter, CounterId, Limit, Live, Log, Map, MapId, Name, Nat, NatKind,
+    NatTarget, ObjectId, Origin, Quota, RawExpression, Reject, RuleHandle, SetRef, Statement,
+    Verdict,
 };
-use crate::expr::{Comparison, Expr, Expression, Field, IntoExpr, Match, Operand, Selector};
+use crate::expr::fields::meta;
+use crate::expr::{Expr, Instruction, IntoExpr, Kind, List, Match, Selector};
+use crate::netlink::Attributes;
 use crate::value::{IpVersion, Key, NatFlags, Scalar};
 
 /// Conditions and actions, which run in the order in which they are added.
 ///
 /// A field implies a test for its protocol: [`tcp::DPORT`](crate::tcp::DPORT) matches only TCP.
 /// Building cannot fail; what makes no sense is reported at commit. Two rules are equal if their
-/// statements and comments are, whatever their handles and counters.
+/// statements and comments are, whatever their handles and counters. A rule that was read back also
+/// equals each rule that its table would make the same of, such as one that reads `ip ttl` as
+/// [raw payload](crate::payload).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Rule {
     pub(crate) statements: Arc<Vec<Statement>>,
     pub(crate) comment: Option<Name>,
     pub(crate) handle: Option<RuleHandle>,
-    context: Context,
+    pub(crate) origin: Option<Arc<Origin>>,
+    pub(super) context: Context,
 }
-
-impl PartialEq for Rule {
-    fn eq(&self, other: &Self) -> bool {
-        (Arc::ptr_eq(&self.statements, &other.statements) || self.statements == other.statements)
-            && self.comment == other.comment
-    }
-}
-
-impl Eq for Rule {}
 
 /// Rounds a timeout up to a multiple of 20 ms. The kernel stores it in clock ticks, and every tick
 /// length divides 20 ms, so it reads back unchanged.
@@ -63,12 +59,7 @@ impl Rule {
 
     /// Goes on only for packets of one IP version, in an inet table.
     pub fn when_version(self, version: IpVersion) -> Self {
-        let family = Operand::Value((version.family() as u8).into());
-        self.when(Match::new(
-            Expression::Field(Field::NFPROTO),
-            Comparison::Eq,
-            family,
-        ))
+        self.when(meta::NFPROTO.eq(version))
     }
 
     /// Takes the verdict that the map holds for the key, or else goes on to the next rule.
@@ -84,84 +75,50 @@ impl Rule {
     ) -> Self {
         let mut map = Map::verdicts("", &key);
         map.extend(entries);
-        self.then(Statement::Vmap(
+        self.vmap_inline(key, map)
+    }
+
+    /// Like [`vmap_of`](Self::vmap_of), for a map with ranges, a catch-all or counters. Its name is
+    /// not used.
+    pub fn vmap_inline<K: Key>(self, key: impl Selector<Key = K>, map: Map<K, Verdict>) -> Self {
+        self.then(Statement::Vmap(key.select(), SetRef::anonymous(map.into())))
+    }
+
+    /// Applies a named object: counts in a counter, goes on only within a quota or a limit, gives the
+    /// connection a helper or timeouts, or adds it to a flowtable.
+    pub fn apply(self, object: impl Into<ObjectId>) -> Self {
+        let ObjectId(name, kind) = object.into();
+        self.then(Statement::Object(kind, name))
+    }
+
+    /// Applies the object that the map holds for the key. The rule ends if it holds none.
+    pub fn apply_map<K: Key>(self, key: impl Selector<Key = K>, map: &MapId<K, ObjectId>) -> Self {
+        self.then(Statement::ObjectMap(key.select(), map.reference()))
+    }
+
+    /// Like [`apply_map`](Self::apply_map), with an anonymous map in the rule. Its name is not used.
+    pub fn apply_inline<K: Key>(self, key: impl Selector<Key = K>, map: Map<K, ObjectId>) -> Self {
+        self.then(Statement::ObjectMap(
             key.select(),
-            SetRef::anonymous(AnySet::from(map)),
+            SetRef::anonymous(map.into()),
         ))
     }
 
-    /// Adds the key to a dynamic set if it is missing. The rule ends if the set is full.
-    pub fn add_to<K: Key>(self, set: &SetId<K>, key: impl Selector<Key = K>) -> Self {
-        self.change(UpdateKind::Add, set, key, |_| {})
+    /// Overwrites the TCP option with this number with padding. Needs Linux 5.18.
+    pub fn reset_tcp_option(self, kind: u8) -> Self {
+        self.instruction(
+            Kind::ResetTcpOption.with([kind.into(), List::TcpOptions as u32]),
+            Vec::new(),
+        )
     }
 
-    /// Adds the key to a dynamic set, or restarts its timeout. The rule ends if the set is full.
-    pub fn update<K: Key>(self, set: &SetId<K>, key: impl Selector<Key = K>) -> Self {
-        self.change(UpdateKind::Update, set, key, |_| {})
+    /// Writes [raw payload](crate::payload) and mends no checksum, as `@nh,OFFSET,LENGTH set` does in `nft`.
+    pub fn overwrite<T: Scalar>(self, bytes: Expr<T>, value: impl IntoExpr<T>) -> Self {
+        self.then(Statement::Overwrite(bytes.0, value.into_expression()))
     }
 
-    /// Like [`update`](Self::update), with a timeout in place of the set's.
-    pub fn update_for<K: Key>(
-        self,
-        set: &SetId<K>,
-        key: impl Selector<Key = K>,
-        timeout: Duration,
-    ) -> Self {
-        self.change(UpdateKind::Update, set, key, |update| {
-            update.timeout = Some(whole_millis(timeout))
-        })
-    }
-
-    /// Like [`update`](Self::update), for a map. A key that is there keeps its value.
-    pub fn update_map<K: Key, V: Key>(
-        self,
-        map: &MapId<K, V>,
-        key: impl Selector<Key = K>,
-        value: impl Selector<Key = V>,
-    ) -> Self {
-        self.change(UpdateKind::Update, &map.keys(), key, |update| {
-            update.value = Some(value.select())
-        })
-    }
-
-    /// Removes the key from a dynamic set.
-    pub fn delete_from<K: Key>(self, set: &SetId<K>, key: impl Selector<Key = K>) -> Self {
-        self.change(UpdateKind::Delete, set, key, |_| {})
-    }
-
-    /// Like [`limit`](Self::limit), with a bucket for each key, kept in a dynamic set.
-    pub fn limit_each<K: Key>(
-        self,
-        set: &SetId<K>,
-        key: impl Selector<Key = K>,
-        limit: Limit,
-    ) -> Self {
-        self.change(UpdateKind::Update, set, key, |update| {
-            update.statements.push(Statement::Limit(limit))
-        })
-    }
-
-    fn change<K>(
-        self,
-        kind: UpdateKind,
-        set: &SetId<K>,
-        key: impl Selector,
-        adjust: impl FnOnce(&mut Update),
-    ) -> Self {
-        let (set, key) = (set.reference(), key.select());
-        let mut update = Update {
-            kind,
-            set,
-            key,
-            value: None,
-            timeout: None,
-            statements: Vec::new(),
-        };
-        adjust(&mut update);
-        self.then(Statement::Update(Box::new(update)))
-    }
-
-    /// Sets a mark or a header field, and mends checksums.
+    /// Sets a mark or a header field, and mends checksums. For raw payload and for `th` and `udplite`,
+    /// `nft` has no text that mends them too.
     pub fn set<T: Scalar>(self, field: Expr<T>, value: impl IntoExpr<T>) -> Self {
         self.then(Statement::Set(field.0, value.into_expression()))
     }
@@ -173,7 +130,7 @@ impl Rule {
 
     /// Counts in a named counter.
     pub fn count_in(self, counter: &CounterId) -> Self {
-        self.then(Statement::Object(ObjectKind::COUNTER, counter.0.clone()))
+        self.apply(counter)
     }
 
     /// Goes on only within a rate.
@@ -184,6 +141,22 @@ impl Rule {
     /// Goes on only within a budget of bytes.
     pub fn quota(self, quota: Quota) -> Self {
         self.then(Statement::Quota(quota))
+    }
+
+    /// Goes on only while at most `count` connections have passed here and still live. For a bound on
+    /// each client, see [`change`](Self::change).
+    pub fn ct_count(self, count: u32) -> Self {
+        self.then(Statement::ConnLimit { count, over: false })
+    }
+
+    /// The opposite of [`ct_count`](Self::ct_count).
+    pub fn ct_count_over(self, count: u32) -> Self {
+        self.then(Statement::ConnLimit { count, over: true })
+    }
+
+    /// Remembers when a packet last got this far. Needs Linux 5.14.
+    pub fn last(self) -> Self {
+        self.then(Statement::Last(Live(None)))
     }
 
     /// Logs the packet.
@@ -203,8 +176,7 @@ impl Rule {
 
     /// Like [`dnat`](Self::dnat), with options.
     pub fn dnat_with(self, to: impl NatTarget, flags: NatFlags) -> Self {
-        let (address, port) = to.spans();
-        self.nat(NatKind::Dnat, Some(address), port, flags)
+        self.nat(NatKind::Dnat, to, flags)
     }
 
     /// Translates the source, and accepts.
@@ -214,8 +186,7 @@ impl Rule {
 
     /// Like [`snat`](Self::snat), with options.
     pub fn snat_with(self, to: impl NatTarget, flags: NatFlags) -> Self {
-        let (address, port) = to.spans();
-        self.nat(NatKind::Snat, Some(address), port, flags)
+        self.nat(NatKind::Snat, to, flags)
     }
 
     /// Translates the source to the address of the leaving interface, and accepts.
@@ -225,41 +196,32 @@ impl Rule {
 
     /// Like [`masquerade`](Self::masquerade), with options.
     pub fn masquerade_with(self, flags: NatFlags) -> Self {
-        self.nat(NatKind::Masquerade, None, None, flags)
+        self.nat(NatKind::Masquerade, (), flags)
     }
 
     /// Like [`masquerade`](Self::masquerade), with source ports from a range.
     pub fn masquerade_to(self, ports: RangeInclusive<u16>) -> Self {
-        self.nat(
-            NatKind::Masquerade,
-            None,
-            Some(Span::constants(ports)),
-            NatFlags::default(),
-        )
+        self.nat(NatKind::Masquerade, ports, NatFlags::default())
     }
 
     /// Translates the destination to this host, and accepts.
     pub fn redirect(self) -> Self {
-        self.nat(NatKind::Redirect, None, None, NatFlags::default())
+        self.nat(NatKind::Redirect, (), NatFlags::default())
     }
 
     /// Like [`redirect`](Self::redirect), to another port.
     pub fn redirect_to(self, port: impl IntoExpr<u16>) -> Self {
         self.nat(
             NatKind::Redirect,
-            None,
-            Some(Span::new(port.into_expression(), None)),
+            Expr::<u16>::new(port.into_expression()),
             NatFlags::default(),
         )
     }
 
-    fn nat(
-        self,
-        kind: NatKind,
-        address: Option<Span>,
-        port: Option<Span>,
-        flags: NatFlags,
-    ) -> Self {
+    /// Any translation, such as a redirect to a range of ports with options. The methods above are
+    /// short for the common ones.
+    pub fn nat(self, kind: NatKind, to: impl NatTarget, flags: NatFlags) -> Self {
+        let (address, port) = to.spans();
         self.then(Statement::Nat(Box::new(Nat {
             kind,
             address,
@@ -311,7 +273,12 @@ impl Rule {
 
     /// Appends a kernel expression that this crate does not model.
     pub fn raw(self, expression: RawExpression) -> Self {
-        self.then(Statement::Raw(Box::new(expression)))
+        self.then(
+            match Instruction::from_raw(&expression.name, Attributes(&expression.data)) {
+                Some(known) => Statement::Instruction(Box::new(known)),
+                None => Statement::Raw(Box::new(expression)),
+            },
+        )
     }
 
     /// Sets the comment. The kernel takes 253 bytes, and `nft` loads 128.
@@ -354,6 +321,7 @@ impl Rule {
             statements: Arc::new(statements),
             comment: None,
             handle: None,
+            origin: None,
             context,
         }
         .compacted()

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{ChainId, Counter, Limit, Live, Nat, ObjectKind, Quota, Rule, SetRef};
-use crate::expr::{Expression, Match, Operand};
+use super::{ChainId, Counter, Limit, Live, Nat, ObjectKind, Quota, Rule, SetRef, Update};
+use crate::expr::{Expression, Instruction, Match, Operand};
+use crate::netlink::{NESTED, Writer};
+use crate::value::LogFlags;
 
 /// One step of a rule. Steps run in order, until a condition fails or a verdict is reached.
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +65,10 @@ pub enum Statement {
         /// Its rules.
         rules: Vec<Rule>,
     },
+    /// Like `Set`, for raw payload, and leaves checksums as they are.
+    Overwrite(Expression, Expression),
+    /// Any other statement that this crate understands, such as `queue`.
+    Instruction(Box<Instruction>),
     /// A kernel expression that this crate does not model.
     Raw(Box<RawExpression>),
 }
@@ -75,7 +81,7 @@ macro_rules! expressions {
             | Self::Vmap(expression, _)
             | Self::ObjectMap(expression, _)
             | Self::Fwd(expression) => $each(expression),
-            Self::Set(target, value) => [target, value].into_iter().for_each($each),
+            Self::Set(target, value) | Self::Overwrite(target, value) => [target, value].into_iter().for_each($each),
             Self::Update(update) => {
                 let Update { key, value, .. } = $($borrow)+ **update;
                 std::iter::once(key).chain(value).for_each($each);
@@ -86,6 +92,7 @@ macro_rules! expressions {
                     std::iter::once($($borrow)+ span.first).chain($($borrow)+ span.last).for_each(&mut $each);
                 }
             }
+            Self::Instruction(instruction) => ($($borrow)+ instruction.operands).into_iter().for_each($each),
             Self::Dup { gateway, device } => {
                 [gateway, device].into_iter().flatten().for_each(|boxed| $each($($borrow)+ **boxed));
             }
@@ -95,6 +102,11 @@ macro_rules! expressions {
 }
 
 impl Statement {
+    /// Whether, as part of an element, it does more than count.
+    pub(crate) fn is_limit(&self) -> bool {
+        !matches!(self, Self::Counter(_) | Self::Last(_))
+    }
+
     /// Visits every expression, but not those of an anonymous chain.
     pub(crate) fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Expression)) {
         let mut each = |expression: &'a Expression| expression.walk(visit);
@@ -162,36 +174,6 @@ impl Verdict {
             _ => None,
         }
     }
-}
-
-/// How an [`Update`] changes its set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum UpdateKind {
-    /// Adds the key if it is missing.
-    Add,
-    /// Adds the key, or restarts its timeout.
-    Update,
-    /// Removes the key.
-    Delete,
-}
-
-/// A change that packets make to a set. If the set is full, the rule ends here.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Update {
-    /// What is done.
-    pub kind: UpdateKind,
-    /// The set. An anonymous one is what `nft` calls a meter.
-    pub set: SetRef,
-    /// The key.
-    pub key: Expression,
-    /// The value, for a map.
-    pub value: Option<Expression>,
-    /// The element's timeout, in place of the set's.
-    pub timeout: Option<Duration>,
-    /// Counters and limits that each element has for itself.
-    pub statements: Vec<Statement>,
 }
 
 /// What the sender of a rejected packet is told.
@@ -300,6 +282,28 @@ impl Log {
         Self {
             group: Some(group),
             level: LogLevel::default(),
+            flags: 0,
+            ..self
+        }
+    }
+
+    /// Sets what else a line of the kernel's log shows.
+    pub fn flags(self, flags: LogFlags) -> Self {
+        Self {
+            flags: flags.0,
+            ..self
+        }
+    }
+
+    /// Sets how many bytes of a packet the nflog group gets.
+    pub fn snap_len(self, snap_len: u32) -> Self {
+        Self { snap_len, ..self }
+    }
+
+    /// Sets how many packets the kernel gathers before it wakes the nflog group.
+    pub fn queue_threshold(self, queue_threshold: u16) -> Self {
+        Self {
+            queue_threshold,
             ..self
         }
     }
@@ -312,7 +316,7 @@ impl Log {
 #[non_exhaustive]
 #[must_use]
 pub struct RawExpression {
-    /// The kernel's name for it, such as `synproxy`.
+    /// The kernel's name for it, such as `tunnel`.
     pub name: Arc<str>,
     /// Its netlink attributes, encoded.
     pub data: Vec<u8>,
@@ -329,9 +333,28 @@ impl RawExpression {
 
     /// Appends an attribute, numbered as in `linux/netfilter/nf_tables.h`. Numbers are big-endian.
     pub fn attribute(mut self, kind: u16, payload: impl AsRef<[u8]>) -> Self {
-        let mut writer = crate::netlink::Writer::default();
+        let mut writer = Writer::default();
         self.data
             .extend_from_slice(writer.put(kind, payload.as_ref()).bytes());
         self
+    }
+
+    /// Appends an attribute that holds those which `fill` appends.
+    ///
+    /// ```
+    /// # use nftwire::RawExpression;
+    /// let seven = RawExpression::new("immediate")
+    ///     .attribute(1, 1_u32.to_be_bytes())
+    ///     .nested(2, |data| data.attribute(1, [7]));
+    /// ```
+    pub fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        self.attribute(kind | NESTED, fill(Self::new("")).data)
+    }
+
+    /// Whether it may refer to something of this name.
+    pub(crate) fn mentions(&self, name: &str) -> bool {
+        self.data
+            .windows(name.len() + 1)
+            .any(|bytes| bytes.strip_suffix(&[0]) == Some(name.as_bytes()))
     }
 }

@@ -3,8 +3,8 @@
 use std::ops::{Index, IndexMut};
 
 use super::{
-    AnySet, Body, Chain, ChainId, CounterId, Definition, Family, Live, Map, MapId, MapValue, Name,
-    NameMap, Object, ObjectKind, Set, SetId, Sets, TableId,
+    AnySet, Chain, ChainId, CounterId, Definition, Family, Map, MapId, MapValue, Name, NameMap,
+    Object, ObjectId, ObjectKind, Set, SetId, Sets, TableId,
 };
 use crate::value::Key;
 
@@ -72,6 +72,13 @@ impl Table {
         self
     }
 
+    /// Like [`owned`](Self::owned), but the table outlives the connection. Another that reconciles it
+    /// then becomes its owner, and its counters and dynamic elements stay. Needs Linux 6.9.
+    pub fn persistent(mut self) -> Self {
+        self.flags |= TableFlags::OWNER | TableFlags::PERSIST;
+        self
+    }
+
     /// The family and the name.
     pub fn id(&self) -> &TableId {
         &self.id
@@ -127,14 +134,13 @@ impl Table {
 
     /// Adds a named counter, in place of any of the same name.
     pub fn add_counter(&mut self, name: impl AsRef<str>) -> CounterId {
-        let id = CounterId::new(name);
-        let body = Body::Counter(Live::default());
-        self.add_object(Object {
-            name: id.0.clone(),
-            kind: ObjectKind::COUNTER,
-            body,
-            comment: None,
-        });
+        CounterId::of(self.add_named(Object::new_counter(name)).0)
+    }
+
+    /// Adds a named object or a flowtable, in place of any of the same kind and name.
+    pub fn add_named(&mut self, object: Object) -> ObjectId {
+        let id = ObjectId(object.name.clone(), object.kind);
+        self.add_object(object);
         id
     }
 
@@ -206,7 +212,7 @@ impl Table {
         self.sets.values()
     }
 
-    /// The named counters, quotas and other objects.
+    /// The named counters, quotas, flowtables and other objects.
     pub fn objects(&self) -> impl ExactSizeIterator<Item = &Object> + Clone {
         self.objects.values()
     }
@@ -219,6 +225,10 @@ impl Sets for Table {
 }
 
 /// The ids by which a [`Table`] is indexed.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not the id of something in a table",
+    note = "use what `add_chain`, `add_set`, `add_map`, `add_counter` or `add_named` returned; to go by name, call `chain` or `set`"
+)]
 pub trait Id: AsRef<str> {
     type Object;
 
@@ -233,12 +243,12 @@ macro_rules! ids {
 
             #[inline]
             fn find<'a>(&self, table: &'a Table) -> Option<&'a $object> {
-                table.$field.get(&$key(&self.0)).and_then($view)
+                table.$field.get(&$key(self)).and_then($view)
             }
 
             #[inline]
             fn find_mut<'a>(&self, table: &'a mut Table) -> Option<&'a mut $object> {
-                table.$field.get_mut(&$key(&self.0)).and_then($view_mut)
+                table.$field.get_mut(&$key(self)).and_then($view_mut)
             }
         }
     )*};
@@ -246,20 +256,28 @@ macro_rules! ids {
 
 /// Looks a name up without cloning its `Arc`.
 #[derive(Hash)]
-struct Named<'a>(&'a Name);
+struct Named<'a>(&'a str);
+
+impl<'a> Named<'a> {
+    #[inline]
+    fn of(id: &'a impl AsRef<str>) -> Self {
+        Self(id.as_ref())
+    }
+}
 
 impl indexmap::Equivalent<Name> for Named<'_> {
     #[inline]
     fn equivalent(&self, other: &Name) -> bool {
-        self.0 == other
+        std::ptr::eq(self.0, &**other) || *self.0 == **other
     }
 }
 
 ids! {
-    <> ChainId => Chain, chains[Named], Some, Some;
-    <> CounterId => Object, objects[|name: &Name| (ObjectKind::COUNTER, name.clone())], Some, Some;
-    <K: Key> SetId<K> => Set<K>, sets[Named], Set::view, Set::view_mut;
-    <K: Key, V: MapValue> MapId<K, V> => Map<K, V>, sets[Named], Map::view, Map::view_mut;
+    <> ChainId => Chain, chains[Named::of], Some, Some;
+    <> CounterId => Object, objects[|id: &CounterId| (ObjectKind::COUNTER, id.0.clone())], Some, Some;
+    <> ObjectId => Object, objects[|id: &ObjectId| (id.1, id.0.clone())], Some, Some;
+    <K: Key> SetId<K> => Set<K>, sets[Named::of], Set::view, Set::view_mut;
+    <K: Key, V: MapValue> MapId<K, V> => Map<K, V>, sets[Named::of], Map::view, Map::view_mut;
 }
 
 #[cold]

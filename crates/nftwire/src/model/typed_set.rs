@@ -10,7 +10,8 @@ use ipnet::IpNet;
 
 use super::rule::whole_millis;
 use super::{
-    AnySet, Content, Datum, Definition, Element, Live, SetFlags, Shape, Statement, Verdict,
+    AnySet, Content, Datum, Definition, Element, Live, ObjectId, ObjectKind, Rule, SetFlags, Shape,
+    Statement, Verdict,
 };
 use crate::expr::Selector;
 use crate::value::{Key, Value};
@@ -21,9 +22,14 @@ pub trait Held: Clone {
     fn held_by(map: &Definition) -> bool;
 }
 
-/// What a map can hold: a [`Key`] type or a [`Verdict`].
+/// What a map can hold: a [`Key`] type, an inclusive range of one, a [`Verdict`] or an [`ObjectId`].
+#[diagnostic::on_unimplemented(
+    message = "a map cannot hold `{Self}`",
+    note = "use a `Verdict`, an `ObjectId`, the type of a packet field, a tuple of two to five such types, or an inclusive range"
+)]
 pub trait MapValue: Held {}
 
+#[diagnostic::do_not_recommend]
 impl<T: Held> MapValue for T {}
 
 impl<T: Key> Held for T {
@@ -59,6 +65,47 @@ impl Held for Verdict {
 
     fn held_by(map: &Definition) -> bool {
         matches!(map.content, Content::Verdicts)
+    }
+}
+
+impl Held for ObjectId {
+    /// An object of another kind gives no value, which a commit refuses.
+    fn into_datum(self, map: &Definition) -> Datum {
+        if map.content == Content::Objects(self.1) {
+            Datum::Object(self.0)
+        } else {
+            Datum::None
+        }
+    }
+
+    fn from_datum(datum: &Datum, map: &Definition) -> Option<Self> {
+        let (Datum::Object(name), Content::Objects(kind)) = (datum, &map.content) else {
+            return None;
+        };
+        Some(Self(name.clone(), *kind))
+    }
+
+    fn held_by(map: &Definition) -> bool {
+        matches!(map.content, Content::Objects(_))
+    }
+}
+
+impl<T: Key> Held for RangeInclusive<T> {
+    fn into_datum(self, map: &Definition) -> Datum {
+        let ends = [self.start(), self.end()].map(|end| end.pack(map.value_types()).to_vec());
+        Datum::Value(Value::new(&ends.concat()))
+    }
+
+    fn from_datum(datum: &Datum, map: &Definition) -> Option<Self> {
+        let Datum::Value(both) = datum else {
+            return None;
+        };
+        let (first, last) = both.split_at(both.len() / 2);
+        Some(T::unpack(first, map.value_types())?..=T::unpack(last, map.value_types())?)
+    }
+
+    fn held_by(map: &Definition) -> bool {
+        matches!(&map.content, Content::Ranges(shape) if T::fits(&shape.types))
     }
 }
 
@@ -124,6 +171,33 @@ macro_rules! common {
                 self.with(|set| set.statements = vec![Statement::Counter(Live::default())])
             }
 
+            /// Gives each element that is inserted from now on its own copy of the counters, limits,
+            /// quotas and `ct count` in `state`. An element matches only while those let it.
+            pub fn each(self, state: Rule) -> Self {
+                self.with(|set| set.statements = state.statements().to_vec())
+            }
+
+            /// Forbids changes to its elements once a rule uses it. Reconciling replaces it instead.
+            pub fn constant(self) -> Self {
+                self.with(|set| set.flags |= SetFlags::CONSTANT)
+            }
+
+            /// Joins neighbouring ranges too, and has `nft` do so.
+            pub fn auto_merge(self) -> Self {
+                self.intervals().with(|set| set.auto_merge = true)
+            }
+
+            /// Sets how often the kernel frees expired elements.
+            pub fn gc_interval(self, interval: Duration) -> Self {
+                let interval = whole_millis(interval.min(Duration::from_secs(4_000_000)));
+                self.timeouts().with(|set| set.gc_interval = Some(interval))
+            }
+
+            /// Has the kernel choose the smallest kind of set, and not the quickest.
+            pub fn save_memory(self) -> Self {
+                self.with(|set| set.save_memory = true)
+            }
+
             /// Sets the comment. It shares 256 bytes with the description of the types.
             pub fn comment(self, text: impl AsRef<str>) -> Self {
                 self.with(|set| set.comment = Some(text.as_ref().into()))
@@ -160,7 +234,11 @@ macro_rules! common {
             }
 
             #[inline]
-            fn add(&mut self, element: Element) -> Inserted<'_> {
+            fn add(&mut self, mut element: Element) -> Inserted<'_> {
+                // The kernel lists an element with its copy of them, and equality looks at limits.
+                if self.statements.iter().any(Statement::is_limit) {
+                    element.extra_mut().statements = self.statements[..].into();
+                }
                 Inserted { usual_timeout: self.0.timeout, element: self.0.elements_mut().insert(element) }
             }
 
@@ -236,6 +314,11 @@ impl<K: Key> Set<K> {
         self.add(self.range(keys))
     }
 
+    /// Adds `*`, which matches all keys that no other element does. Needs Linux 5.13.
+    pub fn insert_catch_all(&mut self) -> Inserted<'_> {
+        self.add(Element::new(Value::new(&[])))
+    }
+
     /// The elements, in no particular order. [`AnySet::elements`] also has the catch-all.
     pub fn iter(&self) -> impl Iterator<Item = Entry<'_, K, ()>> {
         self.elements()
@@ -259,6 +342,32 @@ impl<K: Key> Map<K, Verdict> {
     /// An empty verdict map for keys of the same types as `key`.
     pub fn verdicts(name: impl AsRef<str>, key: impl Selector<Key = K>) -> Self {
         Self(Set::new(name, key).0, PhantomData).with(|map| map.content = Content::Verdicts)
+    }
+}
+
+impl<K: Key> Map<K, ObjectId> {
+    /// An empty map to named objects of one kind, for [`Rule::apply_map`].
+    pub fn objects(name: impl AsRef<str>, key: impl Selector<Key = K>, kind: ObjectKind) -> Self {
+        Self(Set::new(name, key).0, PhantomData).with(|map| {
+            map.content = Content::Objects(kind);
+            // nft 1.0.6 cannot declare such a map with `typeof`.
+            if map.key_types().iter().all(|part| part.is_sized()) {
+                map.key.examples.clear();
+            }
+        })
+    }
+}
+
+impl<K: Key, V: Key> Map<K, RangeInclusive<V>> {
+    /// An empty map to ranges of addresses or ports, from which NAT chooses. See
+    /// [`MapId::for_nat`](crate::MapId::for_nat).
+    pub fn ranges(
+        name: impl AsRef<str>,
+        key: impl Selector<Key = K>,
+        value: impl Selector<Key = V>,
+    ) -> Self {
+        let content = Content::Ranges(Shape::of(&value.select()));
+        Self(Set::new(name, key).0, PhantomData).with(|map| map.content = content)
     }
 }
 
@@ -359,6 +468,15 @@ impl Inserted<'_> {
     pub fn comment(mut self, text: impl AsRef<str>) -> Self {
         if let Some(element) = &mut self.element {
             element.extra_mut().comment = Some(text.as_ref().into());
+        }
+        self
+    }
+
+    /// Gives the element the counters, limits and quotas in `state`. If its set gives each element
+    /// some, these must be of the same kinds.
+    pub fn state(mut self, state: Rule) -> Self {
+        if let Some(element) = &mut self.element {
+            element.extra_mut().statements = state.statements().into();
         }
         self
     }

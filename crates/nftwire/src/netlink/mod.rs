@@ -6,7 +6,7 @@ mod write;
 
 pub(crate) use read::{Attributes, Message, Refusal, messages};
 pub(crate) use socket::{Namespace, Protocol, Socket};
-pub(crate) use write::Writer;
+pub(crate) use write::{NESTED, Writer};
 
 pub(crate) const HEADER_LEN: usize = 16;
 
@@ -14,6 +14,7 @@ pub(crate) const HEADER_LEN: usize = 16;
 pub(crate) mod flag {
     pub const REQUEST: u16 = 0x1;
     pub const ACK: u16 = 0x4;
+    pub const ECHO: u16 = 0x8;
     pub const DUMP_INTERRUPTED: u16 = 0x10;
     pub const DUMP: u16 = 0x300;
     pub const REPLACE: u16 = 0x100;

@@ -2,7 +2,7 @@
 
 use super::{HEADER_LEN, flag};
 
-const NESTED: u16 = 0x8000;
+pub(crate) const NESTED: u16 = 0x8000;
 
 /// A buffer of messages. Numbers in attributes are big-endian, as netfilter has them.
 #[derive(Debug, Default)]

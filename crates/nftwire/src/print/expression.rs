@@ -4,10 +4,10 @@ use std::fmt::{self, Display, Formatter, from_fn};
 
 use super::rule::{ALONE, Printer};
 use super::value::{joined, prefix, span, value};
-use super::{flag_names, name, optional, separated, table};
-use crate::expr::{Bitwise, Comparison, Expression, Fib, Match, Operand};
+use super::{name, optional, separated, table};
+use crate::expr::{Bitwise, Call, Comparison, Expression, Fib, Match, Operand};
 use crate::model::SetRef;
-use crate::value::{DataType, Style};
+use crate::value::{DataType, Style, Value, number};
 
 impl Display for Match {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -29,26 +29,7 @@ impl Display for SetRef {
 
 impl Display for Fib {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.write_str("fib ")?;
-        separated(
-            f,
-            flag_names(
-                self.flags,
-                &[
-                    (1, "saddr"),
-                    (2, "daddr"),
-                    (4, "mark"),
-                    (8, "iif"),
-                    (16, "oif"),
-                ],
-            ),
-            " . ",
-        )?;
-        f.write_str(match self.result {
-            Self::OIF => " oif",
-            Self::OIFNAME => " oifname",
-            _ => " type",
-        })
+        Expression::Fib(*self).fmt(f)
     }
 }
 
@@ -56,9 +37,7 @@ impl<'a> Printer<'a> {
     pub(super) fn set(self, set: &'a SetRef) -> impl Display {
         from_fn(move |f| match set {
             SetRef::Named(set) => write!(f, "@{}", name(set)),
-            SetRef::Anonymous(set) => {
-                table::elements(set, set.elements(), ", ", self.keep_order).fmt(f)
-            }
+            SetRef::Anonymous(set) => table::elements(set, set.elements(), ", ", self).fmt(f),
         })
     }
 
@@ -80,7 +59,14 @@ impl<'a> Printer<'a> {
         let offset =
             |offset: u32| optional(" offset ", Some(offset).filter(|&offset| offset != 0), "");
         match expression {
-            Expression::Constant(constant) => joined(constant, types.first().copied(), ",").fmt(f),
+            Expression::Constant(constant) => match types.first().copied() {
+                // Outside a condition, `nft` takes names such as `icmp` for the start of a field.
+                Some(DataType::PROTO | DataType::ETHER_TYPE) => number(constant).fmt(f),
+                found => self
+                    .names
+                    .or(constant, found, joined(constant, found, ","))
+                    .fmt(f),
+            },
             Expression::Field(field) => f.write_str(field.name()),
             Expression::Payload { base, offset, len } => {
                 let base = ["ll", "nh", "th", "ih"][*base as usize];
@@ -91,18 +77,10 @@ impl<'a> Printer<'a> {
                     u32::from(*len) * 8
                 )
             }
-            Expression::Fib(fib) => fib.fmt(f),
-            Expression::Numgen {
-                random,
-                modulus,
-                offset: lowest,
-            } => {
-                write!(
-                    f,
-                    "numgen {} mod {modulus}{}",
-                    if *random { "random" } else { "inc" },
-                    offset(*lowest)
-                )
+            Expression::Fib(_) | Expression::Numgen { .. } | Expression::Instruction(_) => {
+                expression
+                    .call()
+                    .map_or(Ok(()), |call| self.call(f, call, &[]))
             }
             Expression::Hash(hash) => {
                 match &hash.input {
@@ -128,6 +106,7 @@ impl<'a> Printer<'a> {
                 separated(f, typed, " . ")
             }
             Expression::Bitwise(bitwise) => self.bitwise(f, bitwise),
+            Expression::Shift(input, 0) => self.operand(input).fmt(f),
             Expression::Shift(input, bits) => {
                 write!(
                     f,
@@ -139,6 +118,28 @@ impl<'a> Printer<'a> {
             }
             Expression::Map(key, map) => write!(f, "{} map {}", self.key(key, map), self.set(map)),
         }
+    }
+
+    /// The text of a form, with the operands in their places.
+    pub(super) fn call(
+        self,
+        f: &mut Formatter<'_>,
+        call: Call,
+        operands: &[Expression],
+    ) -> fmt::Result {
+        let Some((text, types)) = call.describe() else {
+            return write!(f, "[{}]", call.kind.form().name);
+        };
+        let mut pieces = text.split('$');
+        f.write_str(pieces.next().unwrap_or_default())?;
+        for (index, rest) in pieces.filter_map(|piece| piece.split_at_checked(1)) {
+            let index = usize::from(index == "1");
+            operands
+                .get(index)
+                .map_or(Ok(()), |operand| self.write(f, operand, &types[index..]))?;
+            f.write_str(rest)?;
+        }
+        Ok(())
     }
 
     pub(super) fn key(self, key: &'a Expression, set: &'a SetRef) -> impl Display {
@@ -163,9 +164,15 @@ impl<'a> Printer<'a> {
             xor.zip(mask, |xor, mask| xor & mask),
         );
         let kept = mask.zip(&forced, |mask, forced| mask | forced);
+        let none = Value::filled(0, mask.len());
+        let all = data_type.map_or_else(|| Value::filled(0xff, mask.len()), DataType::highest);
         self.operand(input).fmt(f)?;
-        for (sign, operand, idle) in [("&", &kept, 0xff), ("^", &flipped, 0), ("|", &forced, 0)] {
-            if !operand.is_all(idle) {
+        for (sign, operand, idle) in [
+            ("&", &kept, &all),
+            ("^", &flipped, &none),
+            ("|", &forced, &none),
+        ] {
+            if operand != idle {
                 match value(operand, data_type).to_string() {
                     text if text.contains('|') => write!(f, " {sign} ({text})")?,
                     text => write!(f, " {sign} {text}")?,
@@ -216,7 +223,10 @@ impl<'a> Printer<'a> {
             Comparison::Ge => " >= ",
         })?;
         match operand {
-            Operand::Value(constant) => value(constant, data_type).fmt(f),
+            Operand::Value(constant) => self
+                .names
+                .or(constant, data_type, value(constant, data_type))
+                .fmt(f),
             Operand::Prefix(start, len) => prefix(start, *len, data_type).fmt(f),
             Operand::Range(bounds) => span(&bounds[0], &bounds[1], data_type).fmt(f),
             Operand::Set(set) => self.set(set).fmt(f),

@@ -4,10 +4,9 @@ use std::fmt::{self, Display, Formatter, from_fn};
 use std::time::Duration;
 
 use super::{comment, duration, flag_names, name, optional, quoted, separated};
-use crate::model::{Body, Counter, Family, Limit, Object, ObjectKind, Quota, RawExpression};
+use crate::model::{Body, Counter, CtPhase, Family, Flowtable, Limit, Object, ObjectKind, Quota};
 use crate::netlink::Attributes;
 use crate::value::Proto;
-use crate::wire;
 
 impl ObjectKind {
     /// How `nft` declares such an object, and how a rule applies it.
@@ -21,6 +20,7 @@ impl ObjectKind {
             Self::CT_HELPER => ("ct helper", "ct helper set"),
             Self::CT_TIMEOUT => ("ct timeout", "ct timeout set"),
             Self::CT_EXPECTATION => ("ct expectation", "ct expectation set"),
+            Self::FLOWTABLE => ("flowtable", "flow add"),
             _ => return None,
         })
     }
@@ -118,10 +118,26 @@ pub(super) fn body(object: &Object) -> impl Display {
             Body::Counter(counter) => write!(f, "{};", counter.0)?,
             Body::Quota(quota) => write!(f, "{quota};")?,
             Body::Limit(limit) => write!(f, "{limit};")?,
-            Body::Attributes(bytes) => settings(f, object.kind, Attributes(bytes))?,
+            Body::Attributes(bytes) => settings(f, object.kind, Attributes(&bytes.0))?,
+            Body::Flowtable(settings) => flowtable(f, settings)?,
+            Body::Invalid(_) => {}
         }
         f.write_str(" }")
     })
+}
+
+fn flowtable(f: &mut Formatter<'_>, settings: &Flowtable) -> fmt::Result {
+    write!(f, "hook ingress priority {};", i32::from(settings.priority))?;
+    if !settings.devices.is_empty() {
+        f.write_str(" devices = { ")?;
+        separated(f, settings.devices.iter().map(|it| quoted(it)), ", ")?;
+        f.write_str(" };")?;
+    }
+    const FLAGS: &[(u32, &str)] = &[
+        (Flowtable::OFFLOAD, "flags offload"),
+        (Flowtable::COUNTER, "counter"),
+    ];
+    flag_names(settings.flags, FLAGS).try_for_each(|flag| write!(f, " {flag};"))
 }
 
 fn settings(f: &mut Formatter<'_>, kind: ObjectKind, data: Attributes<'_>) -> fmt::Result {
@@ -166,17 +182,11 @@ fn settings(f: &mut Formatter<'_>, kind: ObjectKind, data: Attributes<'_>) -> fm
             family(1),
         ),
         ObjectKind::CT_TIMEOUT => {
-            let states = match protocol(2) {
-                Proto::TCP => {
-                    "syn_sent syn_recv established fin_wait close_wait last_ack time_wait close syn_sent2 retrans unack"
-                }
-                _ => "unreplied replied",
-            };
             let policy = data.nested(3).unwrap_or_default();
-            let timeouts = states
-                .split(' ')
+            let timeouts = CtPhase::of(protocol(2))
+                .iter()
                 .zip(1..)
-                .filter_map(|(state, kind)| Some(format!("{state} : {}", policy.u32(kind)?)));
+                .filter_map(|(phase, kind)| Some(format!("{} : {}", phase.1, policy.u32(kind)?)));
             write!(f, "protocol {};{} policy = {{ ", protocol(2), family(1))?;
             separated(f, timeouts, ", ")?;
             f.write_str(" };")
@@ -186,30 +196,3 @@ fn settings(f: &mut Formatter<'_>, kind: ObjectKind, data: Attributes<'_>) -> fm
 }
 
 const SYNPROXY_FLAGS: &[(u32, &str)] = &[(8, "timestamp"), (4, "sack-perm")];
-
-/// Whether `nft` has words for a raw expression.
-pub(super) fn is_printable(raw: &RawExpression) -> bool {
-    wire::stays_raw(raw.name.as_bytes(), Attributes(&raw.data))
-}
-
-pub(super) fn raw(f: &mut Formatter<'_>, raw: &RawExpression) -> fmt::Result {
-    if !is_printable(raw) {
-        return write!(f, "[{}]", name(&raw.name));
-    }
-    let data = Attributes(&raw.data);
-    if let Some(kind) = wire::removed_tcp_option(raw.name.as_bytes(), data) {
-        return write!(f, "reset tcp option {kind}");
-    }
-    let flags = data.u32(3).unwrap_or_default();
-    let (mss, scale) = (
-        data.u16(1).filter(|_| flags & 1 != 0),
-        data.u8(2).filter(|_| flags & 2 != 0),
-    );
-    write!(
-        f,
-        "synproxy{}{}",
-        optional(" mss ", mss, ""),
-        optional(" wscale ", scale, "")
-    )?;
-    flag_names(flags, SYNPROXY_FLAGS).try_for_each(|flag| write!(f, " {flag}"))
-}

@@ -3,11 +3,11 @@
 use std::fmt::{self, Display, Formatter, from_fn};
 
 use super::value::range;
-use super::{comment, duration, flag_names, name, object, optional, quoted, separated};
-use crate::expr::Expression;
+use super::{comment, duration, flag_names, name, optional, quoted, separated};
+use crate::expr::{Base, Checksum, Expression, Header, Match};
 use crate::model::{
-    Content, Context, Family, Log, LogLevel, Nat, NatKind, Needs, ObjectKind, Reject, Rule, SetRef,
-    Sets, Span, Statement, Update, UpdateKind, Verdict,
+    Content, Context, Family, Link, LocalNames, Log, LogLevel, Nat, NatKind, Needs, ObjectKind,
+    Reject, Rule, SetRef, Sets, Span, Statement, Update, UpdateKind, Verdict,
 };
 use crate::value::{DataType, IpVersion, NatFlags, Proto};
 
@@ -18,12 +18,14 @@ pub(super) struct Printer<'a> {
     pub sets: &'a dyn Sets,
     /// Whether elements keep their order wherever `nft` would list it.
     pub keep_order: bool,
+    pub names: &'a LocalNames,
 }
 
 pub(super) const ALONE: Printer<'static> = Printer {
     family: None,
     sets: &(),
     keep_order: false,
+    names: &LocalNames(None),
 };
 
 impl Display for Rule {
@@ -53,27 +55,58 @@ impl Display for Verdict {
 }
 
 impl<'a> Printer<'a> {
-    pub fn rule(self, rule: &'a Rule) -> impl Display {
+    pub fn rule(mut self, rule: &'a Rule) -> impl Display {
+        if let Some(origin) = rule.origin.as_ref().filter(|it| it.names.0.is_some()) {
+            self.names = &origin.names;
+        }
         from_fn(move |f| {
             // Without `continue`, `nft` would take the comment for the chain's.
             f.write_str(match rule.statements() {
                 [] => "continue",
-                _ if rule.prints_as_comment() => "# not understood: ",
+                _ if rule.is_opaque() => "# not understood: ",
                 _ => "",
             })?;
-            let mut context = Context::default();
+            let (mut context, mut inexact) = (Context::default(), false);
             for (index, statement) in rule.statements().iter().enumerate() {
                 f.write_str(if index == 0 { "" } else { " " })?;
                 let needs = Needs::of(statement);
+                optional("", self.network_test(statement, context, needs), " ").fmt(f)?;
                 let unproved = needs.transport.filter(|_| {
                     context.transport.is_none() && wants_protocol_first(statement, self.sets)
                 });
                 optional("meta l4proto ", unproved.map(Proto::from), " ").fmt(f)?;
                 self.statement(f, statement)?;
                 context.pass(statement, needs);
+                inexact |= rule
+                    .origin
+                    .as_ref()
+                    .is_some_and(|it| mends_more_than_its_text(statement, context, it.family));
             }
-            optional(" ", rule.get_comment().map(comment), "").fmt(f)
+            optional(" ", rule.get_comment().map(comment), "").fmt(f)?;
+            f.write_str(if inexact {
+                " # not exact: the rule also mends checksums"
+            } else {
+                ""
+            })
         })
+    }
+
+    /// An implied test for the network header that must be spelled out, because `nft` would imply a
+    /// test of `ether type` in its place, which tagged frames fail. It does so once a rule has read
+    /// the Ethernet header, and in a bridge table for all but the fields of IP itself.
+    fn network_test(self, statement: &Statement, context: Context, needs: Needs) -> Option<Match> {
+        let family = self
+            .family
+            .filter(|family| matches!(family, Family::Bridge | Family::Netdev))?;
+        let mut reads_ip = false;
+        statement.walk(&mut |expression| {
+            reads_ip |= matches!(expression, Expression::Field(field) if matches!(field.header(), Some(Header::Ip | Header::Ip6)))
+        });
+        let by_ether_type =
+            context.link.max(needs.link) != Link::Any || family == Family::Bridge && !reads_ip;
+        context
+            .network_test(needs, family)
+            .filter(|_| by_ether_type)
     }
 
     fn statement(self, f: &mut Formatter<'_>, statement: &Statement) -> fmt::Result {
@@ -81,7 +114,7 @@ impl<'a> Printer<'a> {
             Statement::Match(condition) => self.condition(f, condition),
             Statement::Verdict(verdict) => verdict.fmt(f),
             Statement::Vmap(key, map) => write!(f, "{} vmap {}", self.key(key, map), self.set(map)),
-            Statement::Set(target, value) => {
+            Statement::Set(target, value) | Statement::Overwrite(target, value) => {
                 // `nft` takes the short names of meta fields only in conditions.
                 let short =
                     matches!(target, Expression::Field(field) if !field.name().contains(' '));
@@ -110,6 +143,9 @@ impl<'a> Printer<'a> {
             }
             Statement::Log(log) => log.fmt(f),
             Statement::Notrack => f.write_str("notrack"),
+            Statement::Object(ObjectKind::FLOWTABLE, flowtable) => {
+                write!(f, "flow add @{}", name(flowtable))
+            }
             Statement::Object(kind, name) => write!(f, "{} {}", kind.verb(), quoted(name)),
             Statement::ObjectMap(key, map) => {
                 let kind = match map.definition(self.sets).map(|map| &map.content) {
@@ -149,7 +185,8 @@ impl<'a> Printer<'a> {
                     .try_for_each(|rule| write!(f, "\n\t\t\t{}", self.rule(rule)))?;
                 f.write_str("\n\t\t}")
             }
-            Statement::Raw(raw) => object::raw(f, raw),
+            Statement::Instruction(it) => self.call(f, it.call, &it.operands),
+            Statement::Raw(raw) => write!(f, "[{}]", name(&raw.name)),
         }
     }
 
@@ -295,6 +332,21 @@ impl<'a> Printer<'a> {
     }
 }
 
+/// Whether it sets bytes for which `nft` would mend no checksum, though we do.
+fn mends_more_than_its_text(statement: &Statement, mut context: Context, family: Family) -> bool {
+    context.network = context.network.or(Context::new(family).network);
+    match *statement {
+        Statement::Set(Expression::Payload { base, offset, len }, _) => {
+            base != Base::Inner
+                && !Checksum::covering(base, context.header(base), offset, len.into()).is_none()
+        }
+        Statement::Set(Expression::Field(field), _) => {
+            matches!(field.header(), Some(Header::Th | Header::UdpLite))
+        }
+        _ => false,
+    }
+}
+
 /// Whether `nft` must be told the transport protocol before it reads the field that implies it.
 fn wants_protocol_first(statement: &Statement, sets: &dyn Sets) -> bool {
     let mut tracked_port = false;
@@ -308,14 +360,6 @@ fn wants_protocol_first(statement: &Statement, sets: &dyn Sets) -> bool {
             !declared.is_some_and(|set| set.key.examples.iter().any(Expression::is_tracked_port));
     });
     tracked_port || matches!(statement, Statement::Nat(nat) if nat.port.is_some())
-}
-
-impl Rule {
-    pub(super) fn prints_as_comment(&self) -> bool {
-        self.statements()
-            .iter()
-            .any(|statement| matches!(statement, Statement::Raw(raw) if !object::is_printable(raw)))
-    }
 }
 
 impl Display for Log {

@@ -6,8 +6,8 @@ use super::rule::{ALONE, Printer};
 use super::value::{ranges, span};
 use super::{comment, duration, flag_names, name, optional, quoted, separated};
 use crate::model::{
-    AnySet, Chain, Content, Datum, Definition, Element, Hook, Policy, SetFlags, Shape, Statement,
-    Table, TableFlags, TableId,
+    AnySet, Chain, Content, Datum, Definition, Element, Hook, LocalNames, Policy, SetFlags, Shape,
+    Statement, Table, TableFlags, TableId,
 };
 
 use crate::value::Style;
@@ -131,15 +131,19 @@ fn types(set: &Definition) -> impl Display {
 }
 
 pub(crate) fn key<'a>(set: &'a Definition, element: &'a Element) -> impl Display {
+    named_key(set, element, &set.names.0)
+}
+
+fn named_key<'a>(set: &'a Definition, element: &'a Element, names: &'a LocalNames) -> impl Display {
     from_fn(move |f| match element.is_catch_all() {
         true => f.write_str("*"),
-        false => ranges(element.key(), element.last(), set.key_types()).fmt(f),
+        false => ranges(element.key(), element.last(), set.key_types(), names).fmt(f),
     })
 }
 
-fn element<'a>(set: &'a Definition, element: &'a Element) -> impl Display {
+fn element<'a>(set: &'a Definition, element: &'a Element, names: &'a LocalNames) -> impl Display {
     from_fn(move |f| {
-        key(set, element).fmt(f)?;
+        named_key(set, element, names).fmt(f)?;
         // `nft` reads an element's statements only ahead of its options. For nft 1.0.6 a quota
         // can only come from the set.
         match element.statements() {
@@ -168,10 +172,12 @@ fn element<'a>(set: &'a Definition, element: &'a Element) -> impl Display {
                     [single] if set.has(SetFlags::ANONYMOUS) && first == last => {
                         write!(f, " : {}", span(first, last, Some(single)))
                     }
-                    _ => write!(f, " : {}", ranges(first, last, &shape.types)),
+                    _ => write!(f, " : {}", ranges(first, last, &shape.types, names)),
                 }
             }
-            (Datum::Value(value), _) => write!(f, " : {}", ranges(value, value, set.value_types())),
+            (Datum::Value(value), _) => {
+                write!(f, " : {}", ranges(value, value, set.value_types(), names))
+            }
         }
     })
 }
@@ -187,7 +193,7 @@ pub(super) fn elements<'a>(
     set: &'a Definition,
     elements: impl Iterator<Item = &'a Element> + Clone,
     separator: &'a str,
-    keep_order: bool,
+    printer: Printer<'a>,
 ) -> impl Display {
     from_fn(move |f| {
         f.write_str("{ ")?;
@@ -195,7 +201,8 @@ pub(super) fn elements<'a>(
             .key_types()
             .iter()
             .any(|part| part.style() == Style::Flags);
-        let unsorted = keep_order && (flags || set.has_intervals() && !set.has_end_elements());
+        let unsorted =
+            printer.keep_order && (flags || set.has_intervals() && !set.has_end_elements());
         let ordered = if unsorted {
             elements.clone().collect()
         } else {
@@ -203,11 +210,24 @@ pub(super) fn elements<'a>(
         };
         separated(
             f,
-            ordered.into_iter().map(|each| element(set, each)),
+            ordered
+                .into_iter()
+                .map(|each| element(set, each, printer.names)),
             separator,
         )?;
         f.write_str(" }")
     })
+}
+
+impl<'a> Printer<'a> {
+    /// For the elements of a named set.
+    pub(super) fn of(set: &'a Definition, keep_order: bool) -> Self {
+        Self {
+            keep_order,
+            names: &set.names.0,
+            ..ALONE
+        }
+    }
 }
 
 impl Definition {
@@ -220,12 +240,12 @@ fn set(f: &mut Formatter<'_>, set: &AnySet, lines: Lines) -> fmt::Result {
     let outer = &lines.0[1..];
     writeln!(f, "{outer}{} {} {{", set.word(), name(set.name()))?;
     lines.set(f, set)?;
-    let keep_order = f.alternate();
+    let printer = Printer::of(set, f.alternate());
     let (merged, separator) = (set.merged(), format!(",\n{}             ", lines.0));
     lines.write(
         f,
         "elements = ",
-        (!set.is_empty()).then(|| elements(set, merged.iter(), &separator, keep_order)),
+        (!set.is_empty()).then(|| elements(set, merged.iter(), &separator, printer)),
     )?;
     write!(f, "{outer}}}")
 }
@@ -249,6 +269,7 @@ impl Display for Table {
                 family: Some(self.family()),
                 sets: self,
                 keep_order: f.alternate(),
+                ..ALONE
             },
         );
         writeln!(f, "table {} {{", self.id)?;

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter, from_fn};
 
-use super::rule::Printer;
+use super::rule::{ALONE, Printer};
 use super::table::{IN_ONE_LINE, elements, key, sorted};
 use super::{name, object, separated};
 use crate::transaction::{Action, NewRule, Operation, Position, Transaction};
@@ -52,7 +52,7 @@ pub(crate) fn brief(Operation { table, action, .. }: &Operation) -> impl Display
                 let rule = Printer {
                     family: Some(table.family),
                     sets,
-                    keep_order: false,
+                    ..ALONE
                 }
                 .rule(rule);
                 return write!(f, "{verb} rule {table} {}{place} {rule}", name(chain));
@@ -77,7 +77,7 @@ pub(crate) fn brief(Operation { table, action, .. }: &Operation) -> impl Display
 
 impl Display for Operation {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if matches!(&self.action, Action::AddRule(new) if new.rule.prints_as_comment()) {
+        if matches!(&self.action, Action::AddRule(new) if new.rule.is_opaque()) {
             f.write_str("# ")?;
         }
         brief(self).fmt(f)?;
@@ -95,7 +95,11 @@ impl Display for Operation {
             Action::SetPolicy(_, policy) => block(&|f| write!(f, " policy {policy};")),
             Action::AddSet(set) => block(&|f| IN_ONE_LINE.set(f, set)),
             Action::AddElements(list) => {
-                write!(f, " {}", elements(&list.set, list.iter(), ", ", false))
+                write!(
+                    f,
+                    " {}",
+                    elements(&list.set, list.iter(), ", ", Printer::of(&list.set, false))
+                )
             }
             Action::DeleteElements(list) => block(&|f| {
                 f.write_str(" ")?;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{duration, quoted, separated};
+use crate::model::LocalNames;
 use crate::value::{DataType, Plain, Style, Value, layout, number, packed_len};
 
 fn hex(f: &mut Formatter<'_>, bytes: &[u8]) -> fmt::Result {
@@ -65,6 +66,21 @@ pub(super) fn joined<'a>(
 
 pub(super) fn value(bytes: &[u8], data_type: Option<DataType>) -> impl Display {
     joined(bytes, data_type, " | ")
+}
+
+impl LocalNames {
+    /// The name of the interface or the cgroup that a value stands for, or else `otherwise`.
+    pub(super) fn or(
+        &self,
+        value: &[u8],
+        data_type: Option<DataType>,
+        otherwise: impl Display,
+    ) -> impl Display {
+        fmt::from_fn(move |f| match self.get(data_type, value) {
+            Some(name) => quoted(name).fmt(f),
+            None => otherwise.fmt(f),
+        })
+    }
 }
 
 pub(super) fn prefix(bytes: &[u8], len: u8, data_type: Option<DataType>) -> impl Display {
@@ -140,14 +156,26 @@ fn names(
 }
 
 /// A key or a value of any number of parts, each a range.
-pub(super) fn ranges<'a>(first: &'a [u8], last: &'a [u8], types: &'a [DataType]) -> impl Display {
+pub(super) fn ranges<'a>(
+    first: &'a [u8],
+    last: &'a [u8],
+    types: &'a [DataType],
+    names: &'a LocalNames,
+) -> impl Display {
     fmt::from_fn(move |f| {
         if first.len() != packed_len(types) || last.len() != first.len() {
             return range(first, last, None).fmt(f);
         }
         separated(
             f,
-            layout(types).map(|(part, at)| range(&first[at.clone()], &last[at], Some(part))),
+            layout(types).map(|(part, at)| {
+                let (first, last) = (&first[at.clone()], &last[at]);
+                names.or(
+                    first,
+                    Some(part).filter(|_| first == last),
+                    range(first, last, Some(part)),
+                )
+            }),
             " . ",
         )
     })

@@ -5,9 +5,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use super::{DataType, Value, layout, packed_len};
 
 /// The type of a single packet field: an address, a number, a protocol, flags or a name.
+#[diagnostic::on_unimplemented(
+    message = "no packet field has the type `{Self}`",
+    note = "fields are unsigned numbers, `bool`, addresses, `IfName`, `Proto` and flags such as `CtState`"
+)]
 pub trait Scalar: Plain {}
 
 /// The type of a set's key or a map's value: a [`Scalar`], or a tuple of up to five.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be a key or a value of a set",
+    note = "use the type of a packet field, such as `u16` or `Ipv4Addr`, or a tuple of two to five of them"
+)]
 pub trait Key: Pack {}
 
 pub trait Plain: Copy {
@@ -23,7 +31,9 @@ pub trait Pack: Copy {
     fn fits(types: &[DataType]) -> bool;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Plain> Scalar for T {}
+#[diagnostic::do_not_recommend]
 impl<T: Pack> Key for T {}
 
 macro_rules! plain {
@@ -52,8 +62,9 @@ plain! {
     u16: to_be_bytes, Self::from_be_bytes, |_| true;
     u32: to_be_bytes, Self::from_be_bytes, |found| found != DataType::IPV4;
     u64: to_be_bytes, Self::from_be_bytes, |_| true;
-    Ipv4Addr: octets, Self::from, |found| found == DataType::IPV4;
-    Ipv6Addr: octets, Self::from, |found| found == DataType::IPV6;
+    // An address at a raw offset is a plain number to `nft`.
+    Ipv4Addr: octets, Self::from, |found| found == DataType::IPV4 || found == DataType::big(32);
+    Ipv6Addr: octets, Self::from, |found| found == DataType::IPV6 || found == DataType::big(128);
 }
 
 impl Plain for IpAddr {

@@ -2,6 +2,7 @@
 
 mod key;
 mod scalars;
+mod sized;
 mod types;
 
 use std::hash::{Hash, Hasher};
@@ -10,7 +11,11 @@ use std::{cmp::Ordering, fmt};
 
 pub use key::{Key, Scalar};
 pub(crate) use key::{Pack, Plain};
-pub use scalars::{AddrType, CtState, CtStatus, IfName, IpVersion, NatFlags, Proto, TcpFlags};
+pub use scalars::{
+    AddrType, CtState, CtStatus, IfName, IpVersion, LogFlags, NatFlags, PacketType, Proto,
+    QueueFlags, TcpFlags,
+};
+pub use sized::{CtLabels, MacAddr, U24};
 pub use types::DataType;
 pub(crate) use types::{Style, layout, packed_len, swap_host_order};
 

@@ -116,7 +116,7 @@ macro_rules! flags {
     )*};
 }
 
-flags!(CtState CtStatus TcpFlags NatFlags);
+flags!(CtState CtStatus TcpFlags NatFlags LogFlags QueueFlags);
 
 number! {
     /// A transport protocol, by its IANA number.
@@ -193,6 +193,10 @@ number! {
         ACK = 16,
         /// The urgent pointer counts.
         URG = 32,
+        /// Congestion was seen.
+        ECN = 64,
+        /// The congestion window was reduced.
+        CWR = 128,
     }
 }
 
@@ -232,7 +236,48 @@ number! {
     }
 }
 
-/// The name of a network interface. One of over 15 bytes is refused at commit.
+number! {
+    /// What else a line of the kernel's log shows. Combine flags with `|`.
+    LogFlags(u32) {
+        /// TCP's sequence numbers.
+        TCP_SEQUENCE = 1,
+        /// TCP's options.
+        TCP_OPTIONS = 2,
+        /// IP's options.
+        IP_OPTIONS = 4,
+        /// The user who owns the socket.
+        SKUID = 8,
+        /// The Ethernet header, decoded.
+        ETHER = 32,
+    }
+}
+
+number! {
+    /// Options of `queue`. Combine them with `|`.
+    QueueFlags(u16) {
+        /// Accept the packet if no program listens.
+        BYPASS = 1,
+        /// Choose among several queues by the processor, and not by the flow.
+        FANOUT = 2,
+    }
+}
+
+number! {
+    /// Whom the link layer addressed.
+    PacketType(u8) as PACKET_TYPE {
+        /// This host.
+        HOST = 0,
+        /// All hosts.
+        BROADCAST = 1,
+        /// A group.
+        MULTICAST = 2,
+        /// Another host.
+        OTHER = 3,
+    }
+}
+
+/// The name of a network interface, or another short name such as a helper's. One of over 15 bytes
+/// is refused at commit.
 ///
 /// A `*` in it is just that character. Wildcards are [patterns](crate::Pattern) of a rule.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -265,7 +310,7 @@ impl Plain for IfName {
     }
 
     fn suits(data_type: DataType) -> bool {
-        data_type == DataType::IFNAME
+        data_type == DataType::IFNAME || data_type == DataType::STRING
     }
 }
 

@@ -1,14 +1,17 @@
 //! A transaction as one datagram.
 
-use super::attr::{self, chain, elements, hook, message, object, rule, set, table};
+use super::attr::{
+    self, chain, elements, flowtable, flowtable_hook, hook, message, object, rule, set, table,
+};
 use super::common::{ANONYMOUS_SET, BOUND_CHAIN, Encoded, header, hooks, put_name};
 use super::element::Codec;
 use super::{lower, simple, userdata};
 use crate::error::{Error, Result};
 use crate::model::{
-    AnySet, Body, Chain, Definition, Element, Hook, Object, Policy, Rule, Sets, Statement, TableId,
+    AnySet, Body, Chain, Definition, Element, Flowtable, Hook, Object, ObjectKind, Policy, Rule,
+    Sets, Statement, TableId,
 };
-use crate::netlink::flag::{APPEND, CREATE, EXCLUSIVE, REPLACE};
+use crate::netlink::flag::{APPEND, CREATE, ECHO, EXCLUSIVE, REPLACE};
 use crate::netlink::{Message, Writer, messages};
 use crate::print;
 use crate::transaction::{Action, NewRule, Operation, Position, Transaction};
@@ -30,6 +33,8 @@ pub(crate) struct Batch {
     /// The number of each operation's first message.
     starts: Vec<u32>,
     last_id: u32,
+    /// Whether the kernel is asked to answer with each new rule of a named chain.
+    pub echo: bool,
 }
 
 impl Transaction {
@@ -164,6 +169,9 @@ impl Batch {
             Action::DeleteChain(name) => named(message::DELETE_CHAIN, chain::NAME, name),
             Action::FlushSet(name) => named(message::DELETE_ELEMENTS, elements::SET, name),
             Action::DeleteSet(name) => named(message::DELETE_SET, set::NAME, name),
+            Action::DeleteObject(ObjectKind::FLOWTABLE, name) => {
+                named(message::DELETE_FLOWTABLE, flowtable::NAME, name)
+            }
             Action::AddTable { flags, comment } => {
                 self.message(message::NEW_TABLE, create, id, |out| {
                     userdata::put_comment(
@@ -206,7 +214,12 @@ impl Batch {
             }
             Action::DeleteElements(list) => self.elements(id, None, &list.set, None, list.iter()),
             Action::AddObject(new) => {
-                self.message(message::NEW_OBJECT, create, id, |out| put_object(out, new))
+                let kind = if new.kind == ObjectKind::FLOWTABLE {
+                    message::NEW_FLOWTABLE
+                } else {
+                    message::NEW_OBJECT
+                };
+                self.message(kind, create, id, |out| put_object(out, new))
             }
             Action::DeleteObject(kind, name) => {
                 self.message(message::DELETE_OBJECT, 0, id, |out| {
@@ -306,7 +319,12 @@ impl Batch {
             Position::After(handle) => (CREATE | APPEND, Some((rule::POSITION, handle))),
             Position::Replace(handle) => (REPLACE, Some((rule::HANDLE, handle))),
         };
-        self.message(message::NEW_RULE, flags, table, |out| {
+        let echo = if self.echo && matches!(owner, Owner::Named(_)) {
+            ECHO
+        } else {
+            0
+        };
+        self.message(message::NEW_RULE, flags | echo, table, |out| {
             match owner {
                 Owner::Named(name) => put_name(out, rule::CHAIN, name)?,
                 Owner::Anonymous(id) => _ = out.u32(rule::CHAIN_ID, id),
@@ -323,9 +341,10 @@ impl Batch {
 }
 
 impl lower::Anonymous for Batch {
-    fn anonymous_set(&mut self, table: &TableId, set: &AnySet) -> Encoded<u32> {
+    fn anonymous_set(&mut self, table: &TableId, set: &AnySet) -> Encoded<lower::Target<'static>> {
+        let target = |id| lower::Target(ANONYMOUS_SET.into(), Some(id));
         if set.is_dynamic() {
-            return self.set(table, CREATE, set.name(), set);
+            return self.set(table, CREATE, set.name(), set).map(target);
         }
         // The size lets the kernel choose its quickest kind of set.
         let size = set.len() as u32 * if set.has_end_elements() { 2 } else { 1 };
@@ -336,7 +355,7 @@ impl lower::Anonymous for Batch {
         };
         let id = self.set(table, CREATE, ANONYMOUS_SET, &definition)?;
         self.elements(table, Some(CREATE), set, Some(id), set.elements())?;
-        Ok(id)
+        Ok(target(id))
     }
 
     fn anonymous_chain(
@@ -391,31 +410,59 @@ fn put_chain(out: &mut Writer, table: &TableId, new: &Chain) -> Encoded {
         match &base.devices[..] {
             [] => {}
             [device] if !device.ends_with('*') => put_name(out, hook::DEVICE, device)?,
-            devices => {
-                let list = out.begin(hook::DEVICES);
-                devices
-                    .iter()
-                    .try_for_each(|device| match device.strip_suffix('*') {
-                        Some(prefix) => put_name(out, attr::device::PREFIX, prefix),
-                        None => put_name(out, attr::device::NAME, device),
-                    })?;
-                out.end(list);
-            }
+            devices => put_devices(out, hook::DEVICES, devices)?,
         }
         out.end(nest);
     }
     userdata::put_comment(out, chain::USERDATA, new.get_comment())
 }
 
+fn put_devices(out: &mut Writer, kind: u16, devices: &[String]) -> Encoded {
+    let list = out.begin(kind);
+    devices
+        .iter()
+        .try_for_each(|device| match device.strip_suffix('*') {
+            Some(prefix) => put_name(out, attr::device::PREFIX, prefix),
+            None => put_name(out, attr::device::NAME, device),
+        })?;
+    out.end(list);
+    Ok(())
+}
+
 fn put_object(out: &mut Writer, new: &Object) -> Encoded {
+    let state = match &new.body {
+        Body::Flowtable(_) if new.comment.is_some() => {
+            return Err("a flowtable cannot have a comment".into());
+        }
+        Body::Flowtable(settings) => return put_flowtable(out, new.name(), settings),
+        Body::Invalid(cause) => return Err(cause.clone()),
+        Body::Counter(counter) => Statement::Counter(*counter),
+        Body::Quota(quota) => Statement::Quota(*quota),
+        Body::Limit(limit) => Statement::Limit(*limit),
+        Body::Attributes(settings) => simple::raw(b"", &settings.0),
+    };
     put_name(out.u32(object::TYPE, new.kind.0), object::NAME, new.name())?;
     let data = out.begin(object::DATA);
-    match &new.body {
-        Body::Counter(counter) => simple::put_data(out, &Statement::Counter(*counter))?,
-        Body::Quota(quota) => simple::put_data(out, &Statement::Quota(*quota))?,
-        Body::Limit(limit) => simple::put_data(out, &Statement::Limit(*limit))?,
-        Body::Attributes(bytes) => out.raw(bytes),
-    }
+    simple::put_data(out, &state)?;
     out.end(data);
     userdata::put_comment(out, object::USERDATA, new.get_comment())
+}
+
+fn put_flowtable(out: &mut Writer, name: &str, settings: &Flowtable) -> Encoded {
+    put_name(
+        out.u32(flowtable::FLAGS, settings.flags),
+        flowtable::NAME,
+        name,
+    )?;
+    let nest = out.begin(flowtable::HOOK);
+    // Its only hook is ingress.
+    out.u32(flowtable_hook::NUMBER, 0).u32(
+        flowtable_hook::PRIORITY,
+        i32::from(settings.priority) as u32,
+    );
+    if !settings.devices.is_empty() {
+        put_devices(out, flowtable_hook::DEVICES, &settings.devices)?;
+    }
+    out.end(nest);
+    Ok(())
 }

@@ -1,13 +1,15 @@
 //! Tables, chains, rules and objects from the kernel's messages. What cannot be read is `None`.
 
-use super::attr::{chain as c, device, hook, object as o, rule as r, table as t};
+use super::attr::{
+    chain as c, device, flowtable, flowtable_hook, hook, object as o, rule as r, table as t,
+};
 use super::common::{BOUND_CHAIN, hooks};
 use super::lift::{self, Surroundings};
 use super::simple;
 use super::userdata::Entries;
 use crate::model::{
-    AnySet, Body, Chain, ChainType, Family, Name, NameMap, Object, ObjectKind, Policy, Rule,
-    RuleHandle, Statement, Table, Verdict,
+    AnySet, Body, Chain, ChainType, Family, Flowtable, Name, NameMap, Object, ObjectKind, Policy,
+    Rule, RuleHandle, Settings, Statement, Table, Verdict,
 };
 use crate::netlink::Attributes;
 
@@ -34,6 +36,16 @@ pub(crate) fn table(family: Family, table: Attributes<'_>) -> Option<(Table, usi
     ))
 }
 
+fn devices<'a>(list: impl Iterator<Item = (u16, &'a [u8])>) -> impl Iterator<Item = String> {
+    list.map(|(kind, bytes)| {
+        let star = if kind == device::PREFIX { "*" } else { "" };
+        format!(
+            "{}{star}",
+            String::from_utf8_lossy(bytes).trim_end_matches('\0')
+        )
+    })
+}
+
 /// A chain without its rules, and whether it is anonymous.
 pub(crate) fn chain(family: Family, attributes: Attributes<'_>) -> Option<(Chain, bool)> {
     let (name, comment) = (name(attributes, c::NAME)?, comment(attributes, c::USERDATA));
@@ -58,17 +70,13 @@ pub(crate) fn chain(family: Family, attributes: Attributes<'_>) -> Option<(Chain
             .attach(kind, hook, (place.u32(hook::PRIORITY)? as i32).into())
             .policy(policy);
         let single = place.get(hook::DEVICE).map(|name| (device::NAME, name));
-        for (kind, bytes) in place
-            .nested(hook::DEVICES)
-            .unwrap_or(Attributes(&[]))
-            .chain(single)
-        {
-            let star = if kind == device::PREFIX { "*" } else { "" };
-            chain = chain.device(format!(
-                "{}{star}",
-                String::from_utf8_lossy(bytes).trim_end_matches('\0')
-            ));
-        }
+        chain = devices(
+            place
+                .nested(hook::DEVICES)
+                .unwrap_or_default()
+                .chain(single),
+        )
+        .fold(chain, Chain::device);
     }
     Some((
         chain,
@@ -86,9 +94,37 @@ pub(crate) fn rule(attributes: Attributes<'_>, surroundings: Surroundings<'_>) -
         attributes.nested(r::EXPRESSIONS).unwrap_or_default(),
         surroundings,
     );
+    rule.origin = Some(surroundings.table.clone());
     rule.comment = comment(attributes, r::USERDATA);
-    rule.handle = attributes.u64(r::HANDLE).and_then(RuleHandle::new);
+    rule.handle = handle(attributes);
     rule
+}
+
+pub(crate) fn handle(rule: Attributes<'_>) -> Option<RuleHandle> {
+    rule.u64(r::HANDLE).and_then(RuleHandle::new)
+}
+
+/// A rule's handle, and those of its statements that use no registers, such as counters.
+pub(crate) fn state_of_rule(attributes: Attributes<'_>) -> Rule {
+    let expressions = attributes.list(r::EXPRESSIONS).map(simple::open);
+    let mut rule = expressions
+        .filter_map(|(name, data)| simple::lift(name, data))
+        .fold(Rule::new(), Rule::then);
+    rule.handle = handle(attributes);
+    rule
+}
+
+pub(crate) fn flowtable(attributes: Attributes<'_>) -> Option<Object> {
+    let place = attributes.nested(flowtable::HOOK)?;
+    let mut settings = Flowtable::new(devices(
+        place.nested(flowtable_hook::DEVICES).unwrap_or_default(),
+    ))
+    .priority(place.u32(flowtable_hook::PRIORITY)? as i32);
+    settings.flags = attributes.u32(flowtable::FLAGS).unwrap_or(0);
+    Some(Object::flowtable(
+        name(attributes, flowtable::NAME)?,
+        settings,
+    ))
 }
 
 pub(crate) fn object(attributes: Attributes<'_>) -> Option<Object> {
@@ -100,7 +136,7 @@ pub(crate) fn object(attributes: Attributes<'_>) -> Option<Object> {
         Some(Statement::Counter(counter)) => Body::Counter(counter),
         Some(Statement::Quota(quota)) => Body::Quota(quota),
         Some(Statement::Limit(limit)) => Body::Limit(limit),
-        _ => Body::Attributes(data.0.into()),
+        _ => Body::Attributes(Settings(data.0.into())),
     };
     Some(Object {
         name: name(attributes, o::NAME)?,

@@ -155,6 +155,7 @@ impl<'a> Codec<'a> {
                 });
                 Ok(())
             }
+            (_, Content::Objects(kind)) => Err(format!("the value is no {kind}")),
             _ => Err(misfit("value", self.set.value_types())),
         }
     }
@@ -251,6 +252,8 @@ pub(crate) struct Collector<'a> {
     codec: Codec<'a>,
     elements: Elements,
     inserted: usize,
+    /// Whether an element that a dump repeats stays as it came first.
+    keeps_first: bool,
     bounds: Vec<(Element, bool)>,
 }
 
@@ -262,7 +265,16 @@ impl<'a> Collector<'a> {
             codec: Codec::new(set),
             elements,
             inserted: 0,
+            keeps_first: false,
             bounds: Vec::new(),
+        }
+    }
+
+    /// For a dump that resets, in which a repeated element has lost its count.
+    pub fn keeping_first(self) -> Self {
+        Self {
+            keeps_first: true,
+            ..self
         }
     }
 
@@ -273,7 +285,7 @@ impl<'a> Collector<'a> {
         {
             if self.codec.set.has_end_elements() && !element.is_catch_all() {
                 self.bounds.push((element, is_end));
-            } else {
+            } else if !(self.keeps_first && self.elements.with_keys_of(&element).is_some()) {
                 self.elements.insert(element);
                 self.inserted += 1;
             }

@@ -27,7 +27,7 @@ mod compare;
 
 pub(crate) use batch::Batch;
 pub(crate) use common::{HEADER_LEN, header};
-pub(crate) use compare::reads_back_as;
+#[cfg(test)]
+pub(crate) use compare::through_the_wire;
 pub(crate) use lift::Surroundings;
-pub(crate) use simple::{removed_tcp_option, stays_raw};
 pub(crate) use verdict::verdict;

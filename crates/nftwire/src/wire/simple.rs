@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::attr::{ENTRY, connlimit, counter, expression, exthdr, last, limit, log, quota};
+use super::attr::{ENTRY, connlimit, counter, expression, last, limit, log, quota};
 use super::common::{self, Encoded};
 use crate::model::{Counter, Limit, Live, Log, LogLevel, Quota, RawExpression, Statement};
 use crate::netlink::{Attributes, Writer};
@@ -84,7 +84,14 @@ fn put_log(out: &mut Writer, settings: &Log) -> Encoded {
         }
         out.str(log::PREFIX, prefix);
     }
+    let for_group = settings.snap_len != 0 || settings.queue_threshold != 0;
     match settings.group {
+        Some(_) if settings.flags != 0 => {
+            return Err("a log to an nflog group takes no flags".into());
+        }
+        None if for_group => {
+            return Err("a log's snap length and queue threshold need an nflog group".into());
+        }
         Some(group) => {
             out.put(log::GROUP, &group.to_be_bytes())
                 .put(log::THRESHOLD, &settings.queue_threshold.to_be_bytes());
@@ -152,18 +159,6 @@ pub(super) fn open(entry: Attributes<'_>) -> (&[u8], Attributes<'_>) {
         entry.c_str(expression::NAME).unwrap_or_default(),
         entry.nested(expression::DATA).unwrap_or_default(),
     )
-}
-
-/// Whether an expression that is not modelled uses no registers, and so can stand raw in a rule
-/// that is otherwise understood.
-pub(crate) fn stays_raw(name: &[u8], data: Attributes<'_>) -> bool {
-    name == b"synproxy" || removed_tcp_option(name, data).is_some()
-}
-
-/// The kind of option, if the expression is `reset tcp option`.
-pub(crate) fn removed_tcp_option(name: &[u8], data: Attributes<'_>) -> Option<u8> {
-    let removes = name == b"exthdr" && data.get(exthdr::DREG).or(data.get(exthdr::SREG)).is_none();
-    removes.then(|| data.u8(exthdr::TYPE))?
 }
 
 pub(super) fn raw(name: &[u8], data: &[u8]) -> Statement {

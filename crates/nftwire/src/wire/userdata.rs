@@ -1,7 +1,7 @@
 //! What `nft` keeps in the bytes that the kernel stores unread: comments, and a set's `typeof`.
 
 use super::common::Encoded;
-use crate::expr::{Base, Expression, Fib, Field, Hash, Source};
+use crate::expr::{Base, Expression, Field, Hash, Kind, List, Source};
 use crate::netlink::Writer;
 
 const MOST: usize = 256;
@@ -87,40 +87,51 @@ pub(super) fn put_comment(out: &mut Writer, kind: u16, comment: Option<&str>) ->
 const VERDICT: u32 = 1;
 const PAYLOAD: u32 = 7;
 const EXTHDR: u32 = 8;
-const META: u32 = 9;
-const SOCKET: u32 = 10;
-const OSF: u32 = 11;
-const CT: u32 = 12;
 const CONCAT: u32 = 13;
-const NUMGEN: u32 = 23;
 const HASH: u32 = 24;
-const RT: u32 = 25;
-const FIB: u32 = 26;
-const XFRM: u32 = 27;
 
-/// The kind of a field and its numbers, which are entries 0, 1 and so on.
-fn describe(field: Field) -> Option<(u32, Vec<u32>)> {
-    Some(match field.source() {
-        Source::Payload(header, _, number) => (PAYLOAD, vec![header as u32, number.into()]),
-        Source::Meta(key) => (META, vec![key]),
-        Source::Ct(key, direction) => (CT, vec![key, direction.map_or(u32::MAX, u32::from)]),
-        Source::Route(key) => (RT, vec![key]),
-        Source::Socket(key) => (SOCKET, vec![key]),
-        Source::Osf(0, 0) => (OSF, vec![]),
-        Source::Ipsec(key, direction) => (XFRM, vec![key, 0, direction.into()]),
-        Source::Option(list, kind, Some((_, number))) => {
+/// The kind and the numbers of a field of a header or of an option.
+fn describe_field(field: Field) -> Option<(u32, [u32; 3])> {
+    Some(match *field.source() {
+        Source::Payload(header, _, number, _) => (PAYLOAD, [header as u32, number.into(), 0]),
+        Source::Option(list, kind, Some((offset, number))) => {
             // `nft` has numbers of its own for IPv6's extension headers.
             let kind = match (list, kind) {
-                (0, 0) => 1,
-                (0, 43) => 2,
-                (0, 44) => 6,
-                (0, 60) => 7,
-                (0, 135) => 8,
+                (List::Ip6Headers, 0) => 1,
+                (List::Ip6Headers, 43) if offset < 32 => 2,
+                (List::Ip6Headers, 43) => 5,
+                (List::Ip6Headers, 44) => 6,
+                (List::Ip6Headers, 60) => 7,
+                (List::Ip6Headers, 135) => 8,
                 _ => kind,
             };
-            (EXTHDR, vec![kind.into(), number.into(), list])
+            (EXTHDR, [kind.into(), number.into(), list as u32])
         }
-        Source::Osf(..) | Source::Option(..) => return None,
+        _ => return None,
+    })
+}
+
+/// The kind of an expression and its numbers, which are entries 0, 1 and so on.
+fn describe(part: &Expression) -> Option<(u32, Vec<u32>)> {
+    Some(match *part {
+        Expression::Field(field) if let Some((kind, numbers)) = describe_field(field) => {
+            (kind, numbers[..if kind == PAYLOAD { 2 } else { 3 }].into())
+        }
+        Expression::Payload { base, offset, len } => (
+            PAYLOAD,
+            vec![
+                0,
+                0,
+                base as u32 + 1,
+                offset.checked_mul(8)?,
+                u32::from(len) * 8,
+            ],
+        ),
+        _ => {
+            let call = part.call()?;
+            let (kind, order) = call.kind.form().declared?;
+            (kind, order.iter().map(|&at| call.numbers[at]).collect())
+        }
     })
 }
 
@@ -132,26 +143,7 @@ fn typed(kind: u32, details: &[u8]) -> Vec<u8> {
 }
 
 fn encode_part(part: &Expression) -> Option<Vec<u8>> {
-    let (kind, numbers) = match *part {
-        Expression::Field(field) => describe(field)?,
-        Expression::Payload { base, offset, len } => (
-            PAYLOAD,
-            vec![
-                0,
-                0,
-                base as u32 + 1,
-                offset.checked_mul(8)?,
-                u32::from(len) * 8,
-            ],
-        ),
-        Expression::Fib(fib) => (FIB, vec![fib.result, fib.flags]),
-        Expression::Numgen {
-            random,
-            modulus,
-            offset,
-        } => (NUMGEN, vec![random.into(), modulus, offset]),
-        _ => return None,
-    };
+    let (kind, numbers) = describe(part)?;
     let mut details = Vec::new();
     numbers
         .into_iter()
@@ -178,15 +170,26 @@ pub(super) fn encode_typeof(parts: &[Expression]) -> Option<Vec<u8>> {
 fn decode_part(part: Entries<'_>) -> Option<Expression> {
     let (kind, details) = (part.u32(0)?, part.get(1)?);
     let number = |entry| details.u32(entry);
-    let field = Field::find(|field| {
-        describe(field).is_some_and(|(found, numbers)| {
-            found == kind
-                && numbers
-                    .into_iter()
-                    .zip(0..)
-                    .all(|(wanted, entry)| number(entry).unwrap_or(0) == wanted)
-        })
-    });
+    let numbers = [0, 1, 2].map(|entry| number(entry).unwrap_or(0));
+    for candidate in Kind::ALL {
+        if let Some((_, order)) = candidate.form().declared.filter(|it| it.0 == kind) {
+            let mut call = candidate.blank();
+            order
+                .iter()
+                .zip(numbers)
+                .for_each(|(&at, value)| call.numbers[at] = value);
+            return Some(Expression::from_call(call)).filter(|it| it.data_type(&()).is_some());
+        }
+    }
+    let wanted = Some((
+        kind,
+        [
+            numbers[0],
+            numbers[1],
+            if kind == PAYLOAD { 0 } else { numbers[2] },
+        ],
+    ));
+    let field = Field::all().find(|&field| describe_field(field) == wanted);
     Some(match (field, kind) {
         (Some(field), _) => Expression::Field(field),
         (_, PAYLOAD) if number(0)? == 0 => {
@@ -198,11 +201,6 @@ fn decode_part(part: Entries<'_>) -> Option<Expression> {
                 len: bits.div_ceil(8).try_into().ok()?,
             }
         }
-        (_, NUMGEN) => Expression::Numgen {
-            random: number(0)? == 1,
-            modulus: number(1)?,
-            offset: number(2)?,
-        },
         (_, HASH) if number(0)? == 1 => Expression::Hash(
             Hash {
                 input: None,
@@ -212,10 +210,6 @@ fn decode_part(part: Entries<'_>) -> Option<Expression> {
             }
             .into(),
         ),
-        (_, FIB) => Expression::Fib(Fib {
-            result: number(0)?,
-            flags: number(1)?,
-        }),
         _ => return None,
     })
 }

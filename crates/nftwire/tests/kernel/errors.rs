@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use nftwire::ErrorKind::{self, *};
 use nftwire::prelude::*;
-use nftwire::{ChainId, RawExpression, RuleHandle, SetId};
+use nftwire::{ChainId, CtPhase, Flowtable, Object, RawExpression, RuleHandle, SetId};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::support::*;
@@ -70,6 +70,19 @@ fn each_failure_names_its_operation_and_cause() {
         x.add_set(t, &set);
     });
 
+    let helper = |name, family| Object::ct_helper("h", name, Proto::TCP, family);
+    let timeout = |phase, time| Object::ct_timeout("p", Proto::TCP, Family::Ip, [(phase, time)]);
+    for (kind, text, bad) in [
+        (Unsupported, "cannot add ct helper ip t h: the kernel has no helper of this name", helper("gopher", Family::Ip)),
+        (Invalid, "a helper's name must have 1 to 15 bytes", helper("sixteen-letters!", Family::Ip)),
+        (Invalid, "must be ip, ip6 or inet, and not arp", helper("ftp", Family::Arp)),
+        (Invalid, "cannot add ct timeout ip t p: tcp has no phase Replied", timeout(CtPhase::Replied, SECOND)),
+        (Invalid, "the timeout of close must be", timeout(CtPhase::Close, SECOND / 2)),
+        (Invalid, "a flowtable cannot have a comment", Object::flowtable("f", Flowtable::new(["lo"])).comment("c")),
+    ] {
+        fails(kind, text, &|x| x.add_object(t, &bad));
+    }
+
     let (first, last) = (9, 1);
     for (kind, text, bad) in [
         (NotFound, "a set that it uses does not exist", rule().when(tcp::DPORT.in_set(&SetId::new("nope")))),
@@ -87,7 +100,17 @@ fn each_failure_names_its_operation_and_cause() {
         (Invalid, "is no dscp of 6 bits", rule().when(ip::DSCP.eq(64))),
         (Invalid, "ends before it starts", rule().when(tcp::DPORT.eq(first..=last))),
         (Invalid, "a modulus cannot be 0", rule().when(numgen::random(0).eq(0))),
-        (Invalid, "`tcp flags` can be set only to a constant", rule().set(tcp::FLAGS, tcp::FLAGS.or(TcpFlags::ACK))),
+        (Invalid, "`tcp flags` can be set only to a constant", rule().set(tcp::FLAGS, tcp::DPORT.map_of(tcp::FLAGS, [(1, TcpFlags::ACK)]))),
+        (Invalid, "its `queue` has a number or a range that does not exist", rule().queue_with(first..=last, Default::default())),
+        (Invalid, "its `exthdr` has a number", rule().when(sctp::chunk_flags(99).eq(1))),
+        (Invalid, "`rt mtu` cannot be set", rule().set(rt::MTU, 1)),
+        (Invalid, "`ip ttl` is no raw payload", rule().overwrite(ip::TTL, 1)),
+        (Invalid, "`tproxy` takes one address", rule().tproxy(1..=2)),
+        (Invalid, "takes only ports", rule().nat(nftwire::NatKind::Redirect, v4("10.0.0.1"), NatFlags::default())),
+        (Invalid, "`dup` needs a gateway", rule().dup(1)),
+        (Invalid, "need an nflog group", rule().log(Log::new().snap_len(9))),
+        (Invalid, "messages of its `icmp type` do not have", rule().when(icmp::TYPE.eq(icmp::REDIRECT)).when(icmp::ID.eq(1))),
+        (Invalid, "`vlan` is the outer tag", rule().when(vlan::TYPE.eq(ether::VLAN)).when(vlan::ID.eq(1))),
         (Invalid, "the comment has 254 bytes, and there is room for 253", rule().comment("c".repeat(254))),
     ] {
         fails(kind, text, &|x| x.add_rule(t, "leaf", bad.clone()));

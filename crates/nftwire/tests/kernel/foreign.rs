@@ -78,7 +78,7 @@ fn a_range_ends_where_its_field_does() {
 fn an_unknown_rule_is_kept_whole_and_prints_as_a_comment() {
     let mut kernel = connect();
     nft(
-        "table ip6 t { chain next {}; chain c { srh tag 7 jump next comment \"mine\"; accept; }; }",
+        "table ip6 t { chain next {}; chain c { meta mark set ct id jump next comment \"mine\"; accept; }; }",
     );
     let table = kernel.table(Family::Ip6, "t").unwrap().unwrap();
     let rule = &table.chain("c").unwrap().rules()[0];
@@ -89,7 +89,7 @@ fn an_unknown_rule_is_kept_whole_and_prints_as_a_comment() {
     );
     assert_eq!(
         rule.to_string(),
-        "# not understood: [exthdr] [cmp] [immediate] comment \"mine\""
+        "# not understood: [ct] [meta] [immediate] comment \"mine\""
     );
 
     let expected = take_listing();

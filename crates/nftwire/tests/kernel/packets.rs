@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 
 use nftwire::prelude::*;
+use nftwire::{Base, CtLabels, Match};
 use testkit::net::{Network, Outcome, Transport};
 
 use crate::support::*;
@@ -83,4 +84,154 @@ fn translated_and_rewritten_packets_arrive() {
             );
         }
     }
+}
+
+/// Counts, for each condition, the packets on `hook` while `send` runs.
+fn count<const N: usize>(
+    family: Family,
+    chain: Chain,
+    conditions: [Match; N],
+    send: impl FnOnce(),
+) -> [u64; N] {
+    let (mut kernel, mut table) = (Connection::open().unwrap(), Table::new(family, "counting"));
+    let chain = table.add_chain(chain);
+    table[&chain]
+        .extend(conditions.map(|it| Rule::new().when(udp::DPORT.eq(9)).when(it).counter()));
+    kernel.reconcile(&table).unwrap();
+    send();
+    let found = read(&mut kernel, &table);
+    std::array::from_fn(|index| found[&chain].rules()[index].get_counter().unwrap().packets)
+}
+
+#[test]
+fn time_labels_routes_and_shifts_have_their_true_values() {
+    let (mut kernel, mut table) = (connect(), Table::new(Family::Inet, "t"));
+    let label = |bit| CtLabels::bit(bit).unwrap();
+    let chain = table.add_chain(Chain::filter("out", Hook::Output, -1));
+    table[&chain].push(
+        Rule::new()
+            .set(ct::LABEL, label(100))
+            .set(ip::DSCP, 46)
+            .set(meta::MARK, ip::DSCP.shift_left(4).or(1)),
+    );
+    kernel.reconcile(&table).unwrap();
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap();
+    let nanos = |time: std::time::Duration| time.as_nanos() as u64;
+    let cases = [
+        (meta::TIME.eq(nanos(now)..=nanos(now + HOUR)), 1),
+        (meta::TIME.lt(nanos(now)), 0),
+        (meta::HOUR.lt(86_400), 1),
+        (ct::LABEL.any_of(label(100)), 1),
+        (ct::LABEL.any_of(label(99) | label(4)), 0),
+        (meta::MARK.eq(46 << 4 | 1), 1),
+        (udp::DPORT.shift_left(0).eq(9), 1),
+        (rt::MTU.gt(1500), 1),
+        (rt::IP_NEXTHOP.eq(v4("127.0.0.1")), 1),
+        (meta::NFPROTO.eq(IpVersion::V6), 0),
+        (socket::WILDCARD.eq(false), 1),
+        (
+            payload::ipv4_at(Base::Network, 16).eq(net("127.0.0.0/8")),
+            1,
+        ),
+    ];
+    let out = Chain::filter("out", Hook::Output, 0);
+    let counts = count(Family::Inet, out, cases.clone().map(|it| it.0), || {
+        assert!(send_udp(9))
+    });
+    assert_eq!(counts, cases.map(|it| it.1));
+    assert!(read(&mut kernel, &table) == table);
+}
+
+#[test]
+fn frames_are_read_forwarded_and_copied() {
+    let (mut kernel, network) = (connect(), Network::new());
+    let mac: MacAddr = parse("02:00:00:00:00:09");
+    network
+        .outside
+        .run(|| testkit::ip(&format!("link set eth0 address {mac}")));
+    let send = || network.open(Transport::Udp, "203.0.113.7", "10.244.1.1:9");
+    let on = |hook| Chain::filter("c", hook, 0).device("eth0");
+    let conditions = [
+        ether::SADDR.eq(mac),
+        ether::SADDR.eq(MacAddr::BROADCAST),
+        vlan::ID.eq(0),
+        fib::saddr().iif().exists().eq(true),
+    ];
+    assert_eq!(
+        count(Family::Netdev, on(Hook::Ingress), conditions, || _ = send()),
+        [1, 0, 0, 1]
+    );
+    testkit::ip(&format!("link set eth0 address {mac}"));
+    let back = || _ = network.open(Transport::Udp, "10.244.1.1", "203.0.113.7:9");
+    assert_eq!(
+        count(
+            Family::Netdev,
+            on(Hook::Egress),
+            [ether::SADDR.eq(mac), ether::SADDR.ne(mac)],
+            back
+        ),
+        [1, 0]
+    );
+
+    // Routing would not lead there, and the pods answer for every address.
+    let pods = kernel.interface_index("pods0").unwrap();
+    for (rule, copies) in [
+        (Rule::new(), 0),
+        (Rule::new().dup(pods), 1),
+        (Rule::new().fwd(pods), 1),
+        (Rule::new().fwd_via(v4("10.244.1.1"), pods), 1),
+    ] {
+        let mut table = Table::new(Family::Netdev, "t");
+        let chain = table.add_chain(on(Hook::Ingress));
+        table[&chain].push(
+            rule.statements()
+                .iter()
+                .cloned()
+                .fold(Rule::new().when(udp::DPORT.eq(9)), Rule::then),
+        );
+        kernel.reconcile(&table).unwrap();
+        let send = || {
+            _ = network
+                .node
+                .run(|| network.open(Transport::Udp, "203.0.113.7", "192.168.1.10:9"))
+        };
+        let seen = network.pods.run(|| {
+            testkit::nft("flush ruleset");
+            count(
+                Family::Netdev,
+                Chain::filter("c", Hook::Ingress, 0).device("pods0"),
+                [ip::DADDR.eq(v4("192.168.1.10"))],
+                send,
+            )
+        });
+        assert_eq!(seen, [copies], "{rule}");
+    }
+}
+
+#[test]
+fn a_transparent_proxy_gets_packets_for_other_addresses() {
+    let (mut kernel, network) = (connect(), Network::new());
+    testkit::ip("rule add fwmark 1 lookup 100\nroute add local default dev lo table 100");
+    let proxy = testkit::net::bind(parse("127.0.0.1:3128"), socket2::Type::DGRAM, None).unwrap();
+    proxy.set_nonblocking(true).unwrap();
+    let mut table = Table::new(Family::Inet, "t");
+    let chain = table.add_chain(Chain::filter("in", Hook::Prerouting, Priority::MANGLE));
+    let to = parse::<std::net::SocketAddr>("127.0.0.1:3128");
+    table[&chain].push(
+        Rule::new()
+            .when(udp::DPORT.eq(53))
+            .tproxy(to)
+            .set(meta::MARK, 1),
+    );
+    kernel.reconcile(&table).unwrap();
+    let proxy = UdpSocket::from(proxy);
+    let proxied = [53, 54].map(|port| {
+        network.open(
+            Transport::Udp,
+            "203.0.113.7",
+            format!("10.244.1.1:{port}").as_str(),
+        );
+        proxy.recv(&mut [0; 64]).is_ok()
+    });
+    assert_eq!(proxied, [true, false]);
 }

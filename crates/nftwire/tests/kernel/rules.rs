@@ -7,19 +7,19 @@ use nftwire::{Base, ChainId, CounterId, LogLevel, MapId, Match, Quota, SetId};
 
 use crate::support::*;
 
-fn when(condition: Match) -> Rule {
+pub fn when(condition: Match) -> Rule {
     Rule::new().when(condition)
 }
 
-fn always() -> Rule {
+pub fn always() -> Rule {
     Rule::new()
 }
 
-fn set<K>(name: &str) -> SetId<K> {
+pub fn set<K>(name: &str) -> SetId<K> {
     SetId::new(name)
 }
 
-fn map<K, V>(name: &str) -> MapId<K, V> {
+pub fn map<K, V>(name: &str) -> MapId<K, V> {
     MapId::new(name)
 }
 
@@ -36,6 +36,7 @@ const SURROUNDINGS: &str = "
     set guarded { typeof ip daddr . th dport . ip saddr; flags interval; }
     set marked { typeof meta mark . ip saddr; flags interval; }
     set recent { typeof ip saddr; size 99; flags dynamic, timeout; }
+    set clients { typeof ip saddr; size 99; flags dynamic; }
     set sticky { typeof ip6 saddr . numgen inc mod 1; size 99; flags dynamic, timeout; }
     map last-mark { typeof ip saddr : meta mark; size 99; flags dynamic, timeout; }
     map marking { typeof ip saddr : meta mark; }
@@ -64,6 +65,7 @@ fn surroundings(family: Family) -> Table {
     table.add_set(Set::new("guarded", (ip::DADDR, th::DPORT, ip::SADDR)).intervals());
     table.add_set(Set::new("marked", (meta::MARK, ip::SADDR)).intervals());
     table.add_set(Set::new("recent", ip::SADDR).size(99).dynamic().timeouts());
+    table.add_set(Set::new("clients", ip::SADDR).size(99).dynamic());
     table.add_set(
         Set::new("sticky", (ip6::SADDR, numgen::constant(0)))
             .size(99)
@@ -95,7 +97,7 @@ fn surroundings(family: Family) -> Table {
 }
 
 #[track_caller]
-fn check<const N: usize>(families: &[Family], cases: [(&str, Rule); N]) {
+pub fn check<const N: usize>(families: &[Family], cases: [(&str, Rule); N]) {
     let mut kernel = connect();
     for &family in families {
         let mut table = surroundings(family);
@@ -110,9 +112,9 @@ fn check<const N: usize>(families: &[Family], cases: [(&str, Rule); N]) {
     }
 }
 
-const V4: &[Family] = &[Family::Ip, Family::Inet];
+pub const V4: &[Family] = &[Family::Ip, Family::Inet];
 const V6: &[Family] = &[Family::Ip6, Family::Inet];
-const IP: &[Family] = &[Family::Ip, Family::Ip6, Family::Inet];
+pub const IP: &[Family] = &[Family::Ip, Family::Ip6, Family::Inet];
 
 #[test]
 #[rustfmt::skip]

@@ -109,3 +109,10 @@ pub fn assert_means(kernel: &mut Connection, built: &Table, text: &str) {
     nft(&format!("{built:#}"));
     assert_lists_as(&expected, "as a printed table");
 }
+
+/// Sends one datagram over loopback to a socket on `port`, and says whether it arrived.
+pub fn send_udp(port: u16) -> bool {
+    let socket = std::net::UdpSocket::bind(("127.0.0.1", port)).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    socket.send_to(b"x", ("127.0.0.1", port)).is_ok() && socket.recv(&mut [0]).is_ok()
+}

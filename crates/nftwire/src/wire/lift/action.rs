@@ -81,7 +81,7 @@ impl Lifter<'_> {
             None => self.span(ports, DataType::PORT)?,
         };
         let only = version
-            .filter(|_| address.is_none() && self.surroundings.table.family().version().is_none());
+            .filter(|_| address.is_none() && self.surroundings.table.family.version().is_none());
         // The kernel's two lowest flags say whether an address and a port are given, which we know
         // already.
         let flags = NatFlags(flags.unwrap_or(0) & !3);
@@ -107,7 +107,7 @@ impl Lifter<'_> {
                 row.2
             }
         });
-        let one_version = self.surroundings.table.family().version().is_some();
+        let one_version = self.surroundings.table.family.version().is_some();
         let common = common
             .map(|row| row.0)
             .filter(|&answer| one_version || answer == Reject::PortUnreachable);

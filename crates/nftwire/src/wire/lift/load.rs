@@ -3,98 +3,52 @@
 use std::sync::Arc;
 
 use super::state::{Lifter, bytes};
-use crate::expr::{Base, Expression, Fib, Field, Hash, Source};
+use crate::expr::{Base, Call, Expression, Hash, Instruction, Kind};
 use crate::model::Statement;
 use crate::netlink::Attributes;
 use crate::value::{DataType, IpVersion, Value, number};
-use crate::wire::attr::{
-    bitwise, byteorder, ct, exthdr, fib, hash, meta, numgen, osf, payload, rt, socket, xfrm,
-};
+use crate::wire::attr::{bitwise, byteorder, hash, payload};
 use crate::wire::register::Held;
 
-/// The field of an option or an extension header that an `exthdr` expression names.
-fn option(a: Attributes<'_>) -> Option<Field> {
-    let wanted = (a.u32(exthdr::OP).unwrap_or(0), a.u8(exthdr::TYPE)?);
-    let bytes = Some((a.u32(exthdr::OFFSET)?, a.u32(exthdr::LEN)?))
-        .filter(|_| a.u32(exthdr::FLAGS).unwrap_or(0) == 0);
-    Field::find(|field| {
-        matches!(field.source(), Source::Option(list, kind, _) if (list, kind) == wanted)
-            && field.extent().map(|extent| (extent.offset, extent.len)) == bytes
-    })
-}
-
 impl Lifter<'_> {
-    /// The expressions that name a field, to load it or to store it.
-    pub(super) fn field(&mut self, name: &[u8], a: Attributes<'_>) -> Option<()> {
-        let (source, load, store) = match name {
-            b"meta" => (
-                Source::Meta(a.u32(meta::KEY)?),
-                meta::DREG,
-                Some(meta::SREG),
-            ),
-            b"ct" => {
-                let key = match (a.u32(ct::KEY)?, self.context.version()) {
-                    // Keys 8 and 9 are the source and destination of either IP version. Use the
-                    // newer key for the version that the rule has tested for.
-                    (key @ (8 | 9), Some(IpVersion::V4)) => key + 11,
-                    (key @ (8 | 9), Some(IpVersion::V6)) => key + 13,
-                    (key, _) => key,
-                };
-                (
-                    Source::Ct(key, a.u8(ct::DIRECTION)),
-                    ct::DREG,
-                    Some(ct::SREG),
-                )
+    /// An expression that has a form: it loads a value, stores one, or is a statement.
+    pub(super) fn call(&mut self, mut call: Call, a: Attributes<'_>) -> Option<()> {
+        let form = call.kind.form();
+        let Some(result) = form.result else {
+            let mut instruction = Instruction::new(call, Vec::new());
+            let types = instruction.description.as_ref()?.1.iter();
+            for (&kind, &wanted) in form.operands.iter().zip(types) {
+                instruction
+                    .operands
+                    .push(self.optional(a.u32(kind), wanted)??);
             }
-            b"exthdr" => (option(a)?.source(), exthdr::DREG, Some(exthdr::SREG)),
-            b"rt" => (Source::Route(a.u32(rt::KEY)?), rt::DREG, None),
-            b"socket" => (Source::Socket(a.u32(socket::KEY)?), socket::DREG, None),
-            b"osf" => {
-                let (flags, ttl) = (a.u32(osf::FLAGS), a.u8(osf::TTL));
-                (
-                    Source::Osf(flags.unwrap_or(0), ttl.unwrap_or(0)),
-                    osf::DREG,
-                    None,
-                )
+            return self.push(Statement::Instruction(Box::new(instruction)));
+        };
+        // Keys 8 and 9 are the source and destination of either IP version. Use the newer key for
+        // the version that the rule has tested for.
+        if let (Kind::Ct, [key @ (8 | 9), ..]) = (call.kind, &mut call.numbers) {
+            *key += if self.context.version()? == IpVersion::V4 {
+                11
+            } else {
+                13
+            };
+        }
+        let expression = Expression::from_call(call);
+        match (a.u32(result), expression.data_type(&()), call.numbers) {
+            (Some(register), None, [_, _, _, len @ ..=4, 0]) if call.kind == Kind::Option => {
+                self.nameless += 1;
+                let held = Held::new(DataType::big(len as u16 * 8));
+                self.registers.put(register, expression, held, held.len)
             }
-            b"xfrm" if a.u32(xfrm::INDEX).unwrap_or(0) == 0 => (
-                Source::Ipsec(a.u32(xfrm::KEY)?, a.u8(xfrm::DIRECTION)?),
-                xfrm::DREG,
-                None,
-            ),
-            _ => return None,
-        };
-        let field = Field::from_source(source)?;
-        if field.extent().is_some_and(|extent| !extent.is_whole()) {
-            self.unmasked = Some((a.u32(load)?, field));
-            return Some(());
+            (Some(register), data_type, _) => {
+                let held = Held::new(data_type?);
+                self.registers.put(register, expression, held, held.len)
+            }
+            (None, data_type, _) => {
+                let value = self.optional(a.u32(*form.operands.first()?), data_type?)??;
+                self.push(Statement::Set(expression, value))
+            }
         }
-        if let Some(register) = a.u32(load) {
-            return self.put(register, Expression::Field(field));
-        }
-        let value = self
-            .registers
-            .get(a.u32(store?)?)?
-            .into_typed(field.data_type())?;
-        self.push(Statement::Set(Expression::Field(field), value))
-    }
-
-    /// The mask that must follow the load of an option's field that does not fill its bytes.
-    pub(super) fn mask(&mut self, register: u32, field: Field, a: Attributes<'_>) -> Option<()> {
-        let (extent, to) = (field.extent()?, a.u32(bitwise::DREG)?);
-        let held = Held {
-            data_type: field.data_type(),
-            len: extent.len as usize,
-            shift: extent.shift,
-        };
-        let mask = Value::from_number(extent.mask(), held.len);
-        (a.u32(bitwise::SREG)? == register
-            && to == register
-            && bytes(a, bitwise::MASK)? == &*mask
-            && number(bytes(a, bitwise::XOR)?) == 0)
-            .then_some(())?;
-        self.registers
-            .put(to, Expression::Field(field), held, held.len)
     }
 
     pub(super) fn payload(&mut self, a: Attributes<'_>) -> Option<()> {
@@ -106,44 +60,14 @@ impl Lifter<'_> {
             .ok()
             .filter(|_| offset <= 0xffff)?;
         let raw = Expression::Payload { base, offset, len };
-        let place = self
+        let whole = self
             .context
             .whole_field(base, offset, len.into())
-            .map_or(raw, Expression::Field);
-        if let Some(register) = a.u32(payload::DREG) {
-            return self.put(register, place);
+            .map(Expression::Field);
+        match a.u32(payload::DREG) {
+            Some(register) => self.put(register, whole.unwrap_or(raw)),
+            None => self.store(raw, whole, a),
         }
-        let value = self
-            .registers
-            .get(a.u32(payload::SREG)?)?
-            .into_typed(place.data_type(&())?)?;
-        // A small field is written together with its neighbours, which the mask keeps.
-        if let Expression::Bitwise(change) = &value
-            && change.input == place
-            && len <= 4
-        {
-            let end = offset + u32::from(len);
-            let changed = number(&change.mask.zip(&change.mask, |byte, _| !byte));
-            let after = |at: crate::expr::Place| {
-                end.checked_sub(at.offset + at.len)
-                    .filter(|_| at.offset >= offset)
-                    .map(|bytes| bytes * 8)
-            };
-            let field = self.context.field(base, |at| {
-                after(at).is_some_and(|bits| at.mask() << bits == changed)
-            });
-            if let Some(field) = field.filter(|_| number(&change.xor) & !changed == 0) {
-                let value = Value::from_number(
-                    number(&change.xor) >> changed.trailing_zeros(),
-                    field.data_type().size(),
-                );
-                return self.push(Statement::Set(
-                    Expression::Field(field),
-                    Expression::Constant(value),
-                ));
-            }
-        }
-        self.push(Statement::Set(place, value))
     }
 
     pub(super) fn bitwise(&mut self, a: Attributes<'_>) -> Option<()> {
@@ -154,15 +78,30 @@ impl Lifter<'_> {
         if matches!(slot.expression, Expression::Constant(_)) || slot.len != slot.held.len {
             return None;
         }
+        // A small number is widened by treating its whole word as one.
+        let small = slot.len == 1 || slot.len == 2 && slot.held.data_type.host;
+        if small
+            && slot.held.shift == 0
+            && (a.u32(bitwise::OP).unwrap_or(0), a.u32(bitwise::LEN)?) == (0, 4)
+        {
+            self.put(to, Expression::Shift(Arc::new(slot.expression), 0))?;
+            let idle = (bytes(a, bitwise::MASK)?, bytes(a, bitwise::XOR)?) == (&[0xff; 4], &[0; 4]);
+            return if idle {
+                Some(())
+            } else {
+                (a.u32(bitwise::SREG)? == to).then(|| self.bitwise(a))?
+            };
+        }
         let (expression, held) = match a.u32(bitwise::OP).unwrap_or(0) {
             0 => {
                 let (mask, xor) = (
                     slot.constant(bytes(a, bitwise::MASK)?)?,
                     slot.constant(bytes(a, bitwise::XOR)?)?,
                 );
-                match self
-                    .narrow_field(&slot.expression, &mask)
-                    .filter(|_| xor.is_all(0))
+                match xor
+                    .is_all(0)
+                    .then(|| self.narrow_field(&slot.expression, &mask))
+                    .flatten()
                 {
                     Some(found) => found,
                     None => (slot.expression.bitwise(mask, xor), slot.held),
@@ -190,27 +129,31 @@ impl Lifter<'_> {
         self.registers.put(to, expression, held, held.len)
     }
 
-    /// The field of less than whole bytes that a mask cuts out of raw payload.
-    fn narrow_field(&self, expression: &Expression, mask: &[u8]) -> Option<(Expression, Held)> {
-        let &Expression::Payload {
-            base,
-            offset,
-            len: len @ ..=4,
-        } = expression
-        else {
-            return None;
+    /// The field of less than whole bytes that a mask cuts out of raw payload or of an option.
+    fn narrow_field(&mut self, expression: &Expression, mask: &[u8]) -> Option<(Expression, Held)> {
+        let field = match *expression {
+            Expression::Payload {
+                base,
+                offset,
+                len: len @ ..=4,
+            } => self.context.field(base, |at| {
+                (at.offset, at.len, at.mask()) == (offset, len.into(), number(mask))
+            })?,
+            Expression::Instruction(ref bytes) => {
+                let field = bytes.call.field(Some(number(mask)))?;
+                self.nameless = self
+                    .nameless
+                    .checked_sub(bytes.description.is_none().into())?;
+                field
+            }
+            _ => return None,
         };
-        let field = self.context.field(base, |at| {
-            (at.offset, at.len, at.mask()) == (offset, len.into(), number(mask))
-        })?;
-        Some((
-            Expression::Field(field),
-            Held {
-                data_type: field.data_type(),
-                len: len.into(),
-                shift: field.place()?.shift,
-            },
-        ))
+        let held = Held {
+            data_type: field.data_type(),
+            len: mask.len(),
+            shift: field.extent()?.shift,
+        };
+        Some((Expression::Field(field), held))
     }
 
     pub(super) fn byteorder(&mut self, a: Attributes<'_>) -> Option<()> {
@@ -232,26 +175,6 @@ impl Lifter<'_> {
             slot.expression,
             slot.held,
             slot.len,
-        )
-    }
-
-    pub(super) fn fib(&mut self, a: Attributes<'_>) -> Option<()> {
-        let query = Fib {
-            flags: a.u32(fib::FLAGS).filter(|&flags| flags < 64)?,
-            result: a.u32(fib::RESULT).filter(|&result| result <= 3)?,
-        };
-        self.put(a.u32(fib::DREG)?, Expression::Fib(query))
-    }
-
-    pub(super) fn numgen(&mut self, a: Attributes<'_>) -> Option<()> {
-        let (modulus, offset) = (a.u32(numgen::MODULUS)?, a.u32(numgen::OFFSET).unwrap_or(0));
-        self.put(
-            a.u32(numgen::DREG)?,
-            Expression::Numgen {
-                random: a.u32(numgen::TYPE)? == 1,
-                modulus,
-                offset,
-            },
         )
     }
 

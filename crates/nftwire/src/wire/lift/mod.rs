@@ -7,6 +7,7 @@ mod load;
 mod registers;
 mod rule;
 mod state;
+mod store;
 
 pub(super) use rule::{piecemeal, rule};
 pub(crate) use state::Surroundings;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::condition::condition;
 use super::state::{Lifter, Surroundings, bytes};
-use crate::expr::{Comparison, Expression, Match, Operand};
-use crate::model::{Context, NameMap, ObjectKind, Rule, Statement, Table};
+use crate::expr::{Call, Comparison, Expression, Match, Operand};
+use crate::model::{Context, ObjectKind, Rule, Statement};
 use crate::netlink::{Attributes, Writer};
 use crate::value::{DataType, IpVersion};
-use crate::wire::attr::{data, dup, exthdr, fwd, immediate, lookup, objref, range, reject};
+use crate::wire::attr::{data, dup, flow_offload, fwd, immediate, lookup, objref, range, reject};
 use crate::wire::verdict::verdict;
 use crate::wire::{common, simple};
 
@@ -31,16 +31,12 @@ pub(in crate::wire) fn rule(expressions: Attributes<'_>, surroundings: Surroundi
 /// rules can be compared.
 pub(in crate::wire) fn piecemeal(
     expressions: Attributes<'_>,
-    table: &Table,
+    surroundings: Surroundings<'_>,
 ) -> Option<Vec<Statement>> {
-    let anonymous = NameMap::default();
-    let mut lifter = Lifter::new(Surroundings {
-        table,
-        anonymous: &anonymous,
-    });
+    let mut lifter = Lifter::new(surroundings);
     for (name, data) in expressions.map(|(_, entry)| simple::open(Attributes(entry))) {
         let nothing_pending = lifter.is_idle();
-        if simple::stays_raw(name, data) || lifter.expression(name, data).is_none() {
+        if lifter.expression(name, data).is_none() {
             nothing_pending.then_some(())?;
             let (mut attributes, mut sorted) = (data.collect::<Vec<_>>(), Writer::default());
             // The kernel lists as zero what it was not given.
@@ -58,28 +54,11 @@ pub(in crate::wire) fn piecemeal(
 
 impl Lifter<'_> {
     fn expression(&mut self, name: &[u8], a: Attributes<'_>) -> Option<()> {
-        if let Some((register, field)) = self.unmasked.take() {
-            return (name == b"bitwise").then(|| self.mask(register, field, a))?;
-        }
         let statement = match name {
-            // The kernel lists `reset tcp option` with attributes that it refuses in a new rule, so
-            // keep only those that it accepts.
-            _ if let Some(kind) = simple::removed_tcp_option(name, a) => {
-                let mut out = Writer::default();
-                out.put(exthdr::TYPE, &[kind])
-                    .u32(exthdr::OP, a.u32(exthdr::OP)?);
-                simple::raw(name, out.bytes())
-            }
-            _ if simple::stays_raw(name, a) => simple::raw(name, a.0),
             b"payload" => return self.payload(a),
             b"cmp" => return self.compare(a),
-            b"meta" | b"ct" | b"exthdr" | b"rt" | b"socket" | b"osf" | b"xfrm" => {
-                return self.field(name, a);
-            }
             b"bitwise" => return self.bitwise(a),
             b"byteorder" => return self.byteorder(a),
-            b"fib" => return self.fib(a),
-            b"numgen" => return self.numgen(a),
             b"hash" => return self.hash(a),
             b"immediate" => match a.u32(immediate::DREG)? {
                 0 => {
@@ -133,6 +112,10 @@ impl Lifter<'_> {
                     .key(a, objref::SREG, objref::SET)
                     .map(|(key, map)| Statement::ObjectMap(key, map))?,
             },
+            b"flow_offload" => Statement::Object(
+                ObjectKind::FLOWTABLE,
+                common::name(a, flow_offload::FLOWTABLE)?,
+            ),
             b"nat" | b"masq" | b"redir" | b"tproxy" => Statement::Nat(Box::new(self.nat(name, a)?)),
             b"reject" => Statement::Reject(self.reject(a.u32(reject::TYPE)?, a.u8(reject::CODE))?),
             b"dup" => {
@@ -148,6 +131,7 @@ impl Lifter<'_> {
             b"fwd" if a.get(fwd::ADDRESS).is_none() => {
                 Statement::Fwd(self.optional(a.u32(fwd::DEVICE), DataType::IFINDEX)??)
             }
+            _ if let Some(call) = Call::read(name, a) => return self.call(call, a),
             _ => simple::lift(name, a)?,
         };
         self.push(statement)

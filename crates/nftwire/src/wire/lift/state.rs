@@ -1,8 +1,10 @@
 //! What every step of lifting works with. A step that returns `None` leaves the whole rule opaque.
 
+use std::sync::Arc;
+
 use super::registers::Registers;
-use crate::expr::{Expression, Field};
-use crate::model::{AnySet, Context, NameMap, Statement, Table};
+use crate::expr::Expression;
+use crate::model::{AnySet, Context, NameMap, Origin, Statement};
 use crate::netlink::Attributes;
 use crate::value::DataType;
 use crate::wire::attr::data;
@@ -15,7 +17,7 @@ pub(super) fn bytes(attributes: Attributes<'_>, kind: u16) -> Option<&[u8]> {
 /// What a rule's meaning depends on besides its bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Surroundings<'a> {
-    pub table: &'a Table,
+    pub table: &'a Arc<Origin>,
     /// The anonymous sets, by the names that the kernel gave them.
     pub anonymous: &'a NameMap<AnySet>,
 }
@@ -25,26 +27,26 @@ pub(super) struct Lifter<'a> {
     pub surroundings: Surroundings<'a>,
     pub context: Context,
     pub registers: Registers,
-    /// A register, and a field that it holds together with its neighbours' bits.
-    pub unmasked: Option<(u32, Field)>,
+    /// How many loads of options have no name until a mask cuts a field out of them.
+    pub nameless: u32,
     pub statements: Vec<Statement>,
 }
 
 impl<'a> Lifter<'a> {
     pub(super) fn new(surroundings: Surroundings<'a>) -> Self {
-        let context = Context::new(surroundings.table.family());
+        let context = Context::new(surroundings.table.family);
         Self {
             surroundings,
             context,
             registers: Registers::default(),
-            unmasked: None,
+            nameless: 0,
             statements: Vec::new(),
         }
     }
 
     /// Whether all that was loaded has been used.
     pub(super) fn is_idle(&self) -> bool {
-        self.unmasked.is_none() && self.registers.all_read()
+        self.nameless == 0 && self.registers.all_read()
     }
 
     /// Fails if a value that was loaded before is still to be used: the order would change.

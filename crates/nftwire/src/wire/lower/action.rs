@@ -33,6 +33,20 @@ impl Lowering<'_> {
         {
             return Err("its target has another IP version than the packets that it is for".into());
         }
+        let spans = || translation.address.iter().chain(&translation.port);
+        match translation.kind {
+            NatKind::Masquerade | NatKind::Redirect if translation.address.is_some() => {
+                return Err("the kernel chooses its address, so it takes only ports".into());
+            }
+            NatKind::Tproxy
+                if translation.flags.0 != 0
+                    || spans().count() == 0
+                    || spans().any(|it| it.last.is_some()) =>
+            {
+                return Err("`tproxy` takes one address, one port or both, and no flags".into());
+            }
+            _ => {}
+        }
         let (mut addresses, mut ports, mut free) = ([None; 2], [None; 2], 0);
         if let Some(span) = &translation.address {
             let address = version.unwrap_or(IpVersion::V4).data_type();

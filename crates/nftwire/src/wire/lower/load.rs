@@ -1,15 +1,14 @@
 //! Bringing values into registers.
 
-use super::state::{Lowering, put_value};
-use crate::expr::{Base, Expression, Field, Source};
+use std::borrow::Cow;
+
+use super::state::{Lowering, Target, put_value};
+use crate::expr::{Base, Call, Expression, Instruction};
 use crate::model::{Definition, SetRef};
 use crate::netlink::Writer;
 use crate::value::{DataType, Value};
-use crate::wire::attr::{
-    bitwise, byteorder, ct, exthdr, fib, hash, immediate, lookup, meta, numgen, osf, payload, rt,
-    socket, xfrm,
-};
-use crate::wire::common::{ANONYMOUS_SET, Encoded, put_name};
+use crate::wire::attr::{bitwise, byteorder, hash, immediate, lookup, payload};
+use crate::wire::common::Encoded;
 use crate::wire::register::{Held, WORDS, register, words};
 
 impl Lowering<'_> {
@@ -26,7 +25,14 @@ impl Lowering<'_> {
                 return Err(format!("`{expression}` cannot stand here"));
             }
             Expression::Field(field) => {
-                self.access(*field, to, false)?;
+                match field.place() {
+                    Some(place) => {
+                        self.payload(place.header.base(), place.offset, place.len, |out| {
+                            out.u32(payload::DREG, to)
+                        })
+                    }
+                    None => self.compute(expression, to),
+                }
                 if let Some(place) = field.extent().filter(|place| !place.is_whole()) {
                     let len = place.len as usize;
                     self.apply_mask(
@@ -46,25 +52,13 @@ impl Lowering<'_> {
                     out.u32(payload::DREG, to)
                 })
             }
-            Expression::Fib(query) => {
-                self.emit("fib", |out| {
-                    _ = out
-                        .u32(fib::DREG, to)
-                        .u32(fib::RESULT, query.result)
-                        .u32(fib::FLAGS, query.flags)
-                });
-            }
             Expression::Numgen { modulus: 0, .. } => return Err("a modulus cannot be 0".into()),
-            Expression::Numgen {
-                random,
-                modulus,
-                offset,
-            } => self.emit("numgen", |out| {
-                out.u32(numgen::DREG, to)
-                    .u32(numgen::MODULUS, *modulus)
-                    .u32(numgen::TYPE, (*random).into());
-                out.u32(numgen::OFFSET, *offset);
-            }),
+            Expression::Instruction(unknown) if data_type.is_none() => {
+                return Err(senseless(unknown));
+            }
+            Expression::Fib(_) | Expression::Numgen { .. } | Expression::Instruction(_) => {
+                self.compute(expression, to)
+            }
             Expression::Hash(settings) => {
                 let len = settings
                     .input
@@ -85,17 +79,26 @@ impl Lowering<'_> {
                 });
             }
             Expression::Bitwise(operation) => {
-                let held = self.load(&operation.input, word)?;
+                let held = match &operation.input {
+                    // The mask covers the whole word, which shows a reader that the value is widened.
+                    Expression::Shift(narrow, 0) => {
+                        self.widen(narrow, word)?;
+                        Held::new(data_type.unwrap_or(DataType::INTEGER))
+                    }
+                    input => self.load(input, word)?,
+                };
                 let all = held.data_type.highest();
                 let mask = held.constant(&operation.mask.zip(&all, |mask, all| mask & all))?;
                 self.apply_mask(word, &mask, &held.constant(&operation.xor)?);
                 return Ok(held);
             }
             Expression::Shift(input, bits) => {
-                let held = self.load(input, word)?;
-                let held = self.unpack(held, word);
-                let len = self.reorder(held, word, true).len.max(4);
-                self.shift(word, len, (*bits).into());
+                let len = self.widen(input, word)?;
+                match bits {
+                    // The kernel refuses a shift by nothing.
+                    0 => self.apply_mask(word, &Value::filled(0xff, len), &Value::filled(0, len)),
+                    _ => self.shift(word, len, (*bits).into()),
+                }
             }
             Expression::Map(_, map) if data_type.is_none() => return Err(undeclared(map)),
             Expression::Map(key, map) => {
@@ -214,19 +217,14 @@ impl Lowering<'_> {
             {
                 let held = self.load(key, word)?;
                 let held = self.reorder(held, word, held.data_type.host && !ranged);
-                let id = self
-                    .batch
-                    .anonymous_set(self.table, held.spread(anonymous)?.as_ref())?;
-                Ok(Target(ANONYMOUS_SET, Some(id)))
+                self.batch
+                    .anonymous_set(self.table, held.spread(anonymous)?.as_ref())
             }
             _ => {
                 self.load_parts(key, word, definition.map(Definition::key_types), ranged)?;
                 match set {
-                    SetRef::Named(name) => Ok(Target(name, None)),
-                    SetRef::Anonymous(set) => Ok(Target(
-                        ANONYMOUS_SET,
-                        Some(self.batch.anonymous_set(self.table, set)?),
-                    )),
+                    SetRef::Named(name) => Ok(Target(Cow::Borrowed(name), None)),
+                    SetRef::Anonymous(set) => self.batch.anonymous_set(self.table, set),
                 }
             }
         }
@@ -250,6 +248,13 @@ impl Lowering<'_> {
             },
             ..held
         }
+    }
+
+    /// Computes a number of at least 32 bits in the machine's byte order, and returns its length.
+    fn widen(&mut self, input: &Expression, word: u32) -> Encoded<usize> {
+        let held = self.load(input, word)?;
+        let held = self.unpack(held, word);
+        Ok(self.reorder(held, word, true).len.max(4))
     }
 
     /// Moves a field that does not fill its bytes to their low end.
@@ -306,75 +311,49 @@ impl Lowering<'_> {
         });
     }
 
-    /// Loads a field into a register, or stores it from there.
-    pub(super) fn access(&mut self, field: Field, at: u32, store: bool) -> Encoded {
-        let side = |load, stored| if store { stored } else { load };
-        match field.source() {
-            Source::Meta(key) => self.emit("meta", |out| {
-                _ = out
-                    .u32(side(meta::DREG, meta::SREG), at)
-                    .u32(meta::KEY, key)
-            }),
-            Source::Ct(key, direction) => self.emit("ct", |out| {
-                out.u32(side(ct::DREG, ct::SREG), at).u32(ct::KEY, key);
-                direction
-                    .into_iter()
-                    .for_each(|direction| _ = out.put(ct::DIRECTION, &[direction]));
-            }),
-            Source::Option(list, kind, _) => self.emit("exthdr", |out| {
-                let extent = field.extent();
-                out.u32(side(exthdr::DREG, exthdr::SREG), at)
-                    .put(exthdr::TYPE, &[kind])
-                    .u32(exthdr::OP, list);
-                out.u32(exthdr::OFFSET, extent.map_or(0, |it| it.offset))
-                    .u32(exthdr::LEN, extent.map_or(1, |it| it.len));
-                if extent.is_none() {
-                    out.u32(exthdr::FLAGS, 1);
-                }
-            }),
-            _ if store => return Err(format!("`{}` cannot be set", field.name())),
-            Source::Payload(..) => field.place().into_iter().for_each(|place| {
-                self.payload(place.header.base(), place.offset, place.len, |out| {
-                    out.u32(payload::DREG, at)
-                });
-            }),
-            Source::Route(key) => {
-                self.emit("rt", |out| _ = out.u32(rt::DREG, at).u32(rt::KEY, key))
-            }
-            Source::Socket(key) => self.emit("socket", |out| {
-                _ = out.u32(socket::DREG, at).u32(socket::KEY, key)
-            }),
-            Source::Osf(flags, ttl) => self.emit("osf", |out| {
-                out.u32(osf::DREG, at).put(osf::TTL, &[ttl]);
-                if flags != 0 {
-                    out.u32(osf::FLAGS, flags);
-                }
-            }),
-            Source::Ipsec(key, direction) => {
-                self.emit("xfrm", |out| {
-                    _ = out
-                        .u32(xfrm::DREG, at)
-                        .u32(xfrm::KEY, key)
-                        .put(xfrm::DIRECTION, &[direction])
-                });
-            }
+    /// Writes an expression of the kernel, with the attributes that name its registers.
+    pub(super) fn call(&mut self, call: Call, registers: impl IntoIterator<Item = (u16, u32)>) {
+        self.emit(call.kind.form().name, |out| {
+            registers
+                .into_iter()
+                .for_each(|(kind, register)| _ = out.u32(kind, register));
+            call.write(out);
+        });
+    }
+
+    fn compute(&mut self, expression: &Expression, to: u32) {
+        if let Some(call) = expression.call() {
+            self.call(call, call.kind.form().result.map(|kind| (kind, to)));
         }
+    }
+
+    /// Each operand gets a register of 16 bytes.
+    pub(super) fn instruction(&mut self, instruction: &Instruction) -> Encoded {
+        if instruction.description.is_none() {
+            return Err(senseless(instruction));
+        }
+        let places = (0..).step_by(4);
+        for ((operand, &wanted), word) in instruction
+            .operands
+            .iter()
+            .zip(instruction.types())
+            .zip(places.clone())
+        {
+            self.load_as(operand, word, wanted)?;
+        }
+        let kinds = instruction.call.kind.form().operands.iter().copied();
+        self.call(instruction.call, kinds.zip(places.map(register)));
         Ok(())
     }
 }
 
-pub(super) fn undeclared(map: &SetRef) -> String {
-    format!("the table has no map {map}")
+fn senseless(instruction: &Instruction) -> String {
+    format!(
+        "its `{}` has a number or a range that does not exist",
+        instruction.name()
+    )
 }
 
-/// A set's name, and its id in the batch if it is anonymous.
-pub(super) struct Target<'a>(&'a str, Option<u32>);
-
-impl Target<'_> {
-    pub fn put(&self, out: &mut Writer, name: u16, id: u16) -> Encoded {
-        self.1
-            .into_iter()
-            .for_each(|number| _ = out.u32(id, number));
-        put_name(out, name, self.0)
-    }
+pub(super) fn undeclared(map: &SetRef) -> String {
+    format!("the table has no map {map}")
 }

@@ -10,4 +10,4 @@ mod state;
 mod store;
 
 pub(super) use rule::rule;
-pub(super) use state::Anonymous;
+pub(super) use state::{Anonymous, Target};

@@ -2,12 +2,13 @@
 
 use super::load::undeclared;
 use super::state::{Anonymous, Lowering, put_value};
-use crate::expr::{Comparison, Expression, Field, Header, Match, Operand};
-use crate::model::{Context, Family, Needs, Rule, Sets, Statement, TableId, Update};
+use crate::expr::{Comparison, Expression, Match, Operand};
+use crate::model::{Context, Needs, ObjectKind, Rule, Sets, Statement, TableId, Update};
 use crate::netlink::Writer;
 use crate::value::{DataType, IpVersion, Style, Value};
 use crate::wire::attr::{
-    ENTRY, cmp, data, dup, dynset, fwd, immediate, lookup, objref, range, reject, verdict,
+    ENTRY, cmp, data, dup, dynset, flow_offload, fwd, immediate, lookup, objref, range, reject,
+    verdict,
 };
 use crate::wire::common::{Encoded, put_name};
 use crate::wire::register::{VERDICT_REGISTER, register, words};
@@ -31,7 +32,10 @@ pub(in crate::wire) fn rule(
     };
     for statement in rule.statements() {
         let needs = Needs::of(statement);
-        lowering.require(needs)?;
+        if needs != Needs::default() {
+            let known = lowering.context;
+            known.implied_tests(needs, table.family, |test| lowering.condition(&test))?;
+        }
         lowering.statement(statement)?;
         lowering.context.pass(statement, needs);
     }
@@ -43,56 +47,6 @@ pub(in crate::wire) fn rule(
 }
 
 impl Lowering<'_> {
-    /// Tests for the protocols that a statement needs, unless the rule has done so.
-    fn require(&mut self, needs: Needs) -> Encoded {
-        let Context {
-            network, transport, ..
-        } = self.context;
-        if needs.contradictory
-            || needs
-                .transport
-                .zip(transport)
-                .is_some_and(|(needed, known)| needed != known)
-        {
-            return Err("it reads the headers of two protocols, and no packet has both".into());
-        }
-        if needs
-            .network
-            .zip(network)
-            .is_some_and(|(needed, known)| needed != known)
-        {
-            return Err(
-                "it reads a header of another IP version than its table, or the rest of it, is for"
-                    .into(),
-            );
-        }
-        let inet = self.table.family == Family::Inet;
-        let mut test = |field, value: Value| {
-            self.condition(&Match::new(
-                Expression::Field(field),
-                Comparison::Eq,
-                Operand::Value(value),
-            ))
-        };
-        let wanted = if transport.is_none() {
-            needs.usual_network()
-        } else {
-            needs.network
-        };
-        match (wanted.filter(|_| network.is_none()), inet) {
-            (None, _) => {}
-            (Some(Header::Ip), true) => test(Field::NFPROTO, (Family::Ip as u8).into())?,
-            (Some(Header::Ip6), true) => test(Field::NFPROTO, (Family::Ip6 as u8).into())?,
-            (Some(Header::Ip), false) => test(Field::PROTOCOL, 0x0800_u16.into())?,
-            (Some(Header::Ip6), false) => test(Field::PROTOCOL, 0x86dd_u16.into())?,
-            (Some(_), _) => test(Field::PROTOCOL, 0x0806_u16.into())?,
-        }
-        needs
-            .transport
-            .filter(|_| transport.is_none())
-            .map_or(Ok(()), |needed| test(Field::L4PROTO, needed.into()))
-    }
-
     fn statement(&mut self, statement: &Statement) -> Encoded {
         match statement {
             Statement::Match(condition) => self.condition(condition),
@@ -107,6 +61,7 @@ impl Lowering<'_> {
                 self.lookup(key, map, 0, |out| out.u32(lookup::DREG, VERDICT_REGISTER))
             }
             Statement::Set(target, value) => self.assign(target, value),
+            Statement::Overwrite(target, value) => self.overwrite(target, value),
             Statement::Update(update) => self.update(update),
             Statement::Nat(translation) => self.nat(translation),
             Statement::Reject(answer) => {
@@ -116,6 +71,9 @@ impl Lowering<'_> {
                 });
                 Ok(())
             }
+            Statement::Object(ObjectKind::FLOWTABLE, name) => self.emit("flow_offload", |out| {
+                put_name(out, flow_offload::FLOWTABLE, name)
+            }),
             Statement::Object(kind, name) => self.emit("objref", |out| {
                 put_name(out.u32(objref::TYPE, kind.0), objref::NAME, name)
             }),
@@ -130,6 +88,9 @@ impl Lowering<'_> {
                 })
             }
             Statement::Dup { gateway, device } => {
+                if gateway.is_some() != self.table.family.version().is_some() {
+                    return Err("`dup` needs a gateway in an ip or ip6 table, and only a device in a netdev table".into());
+                }
                 let address = self.context.version().unwrap_or(IpVersion::V4).data_type();
                 let operands = [
                     (gateway, dup::ADDRESS, address, 0),
@@ -162,6 +123,7 @@ impl Lowering<'_> {
                 });
                 Ok(())
             }
+            Statement::Instruction(instruction) => self.instruction(instruction),
             _ => simple::put(self.out, ENTRY, statement),
         }
     }
