@@ -15,7 +15,13 @@ pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 pub struct Stage(Network);
 
+#[allow(dead_code, reason = "each example uses a part")]
 impl Stage {
+    /// The namespaces, for an example that sends packets of its own.
+    pub fn network(&self) -> &Network {
+        &self.0
+    }
+
     /// Sends the first packet of a flow, and prints what became of it.
     pub fn send(&self, transport: Transport, from: &str, to: &str) {
         let fate = match self.0.open(transport, from, to) {

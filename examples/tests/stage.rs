@@ -77,6 +77,41 @@ fn need_masquerade() {
 }
 
 #[test]
+fn kill_switch() {
+    testkit::cgroup::test(|cgroup| {
+        let fates = [
+            "arrived", "arrived", "arrived", "dropped", "dropped", "dropped", "dropped", "arrived",
+            "arrived",
+        ];
+        says(&run("kill_switch", &fates), &[cgroup.to_str().unwrap()]);
+    });
+}
+
+#[test]
+fn bridge() {
+    let fates = [
+        "arrived", "dropped", "arrived", "dropped", "arrived", "dropped", "dropped", "dropped",
+    ];
+    // 1,400 bytes, less the headers of IP and TCP and the timestamps.
+    says(&run("bridge", &fates), &["segments of 1348"]);
+}
+
+#[test]
+fn network_policy() {
+    let fates = [
+        "arrived", "dropped", "dropped", "arrived", "arrived", "dropped", "arrived", "arrived",
+        "arrived", "refused", "arrived", "dropped",
+    ];
+    says(
+        &run("network_policy", &fates),
+        &[
+            "4 packets were denied so far",
+            "0 packets were denied since",
+        ],
+    );
+}
+
+#[test]
 fn monitor() {
     let text = run("monitor", &["dropped"]);
     says(
@@ -96,6 +131,9 @@ fn here_they_change_the_ruleset_to_what_they_print() {
         "blocklist",
         "port_forwarding",
         "need_masquerade",
+        "kill_switch",
+        "bridge",
+        "network_policy",
     ] {
         testkit::isolate();
         says(
