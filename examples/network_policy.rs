@@ -37,7 +37,7 @@ fn policy(allowed: &[Allowed]) -> Result<Table> {
     table[&forward].push(when(ct::STATE.any_of(CtState::RELATED)).accept());
     for version in [IpVersion::V4, IpVersion::V6] {
         let name = |what: &str| format!("{what}-{}", version.family());
-        let key = (version.daddr(), version.saddr(), meta::L4PROTO, th::DPORT);
+        let key = (version.daddr(), version.saddr(), ct::PROTOCOL, th::DPORT);
         let selected = table.add_set(Set::new(name("selected"), version.daddr()));
         let open = table.add_set(Set::new(name("open"), &key).intervals());
         let clients = table.add_set(

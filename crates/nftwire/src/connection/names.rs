@@ -37,21 +37,26 @@ impl Wanted {
             .for_each(|&part| self.add(part));
     }
 
-    fn add_rule(&mut self, rule: &Rule) {
+    fn add_rule(&mut self, rule: &Rule, table: &Table) {
         rule.walk(&mut |statement| {
             match statement {
+                Statement::Verdict(_) | Statement::Counter(_) => return,
                 // 0 stands for no interface.
                 Statement::Match(Match {
-                    expression,
                     operand: Operand::Value(value),
                     ..
-                }) if !value.is_all(0) => {
-                    expression
-                        .data_type(&())
+                }) if value.is_all(0) => {}
+                Statement::Match(Match {
+                    expression,
+                    operand: Operand::Value(_),
+                    ..
+                }) => match expression {
+                    Expression::Field(field) => return self.add(field.data_type()),
+                    _ => expression
+                        .data_type(table)
                         .into_iter()
-                        .for_each(|it| self.add(it));
-                    self.interfaces |= matches!(expression, Expression::Map(..));
-                }
+                        .for_each(|it| self.add(it)),
+                },
                 Statement::Fwd(_) | Statement::Dup { .. } => self.interfaces = true,
                 Statement::Instruction(it) => it.types().iter().for_each(|&part| self.add(part)),
                 _ => {}
@@ -100,7 +105,7 @@ impl Connection {
         table
             .chains()
             .flat_map(|chain| chain.rules())
-            .for_each(|rule| wanted.add_rule(rule));
+            .for_each(|rule| wanted.add_rule(rule, &table));
         let mut names = HashMap::new();
         if wanted.interfaces {
             // A process that may no longer enter the namespace can still read its tables.

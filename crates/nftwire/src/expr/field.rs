@@ -133,9 +133,30 @@ pub(crate) enum Source {
     Call(Call),
 }
 
-/// A field's name in `nft`, its source and its type.
 #[derive(Debug)]
-pub(crate) struct Row(pub &'static str, pub Source, pub T);
+pub(crate) struct Row {
+    /// The field's name in `nft`.
+    name: &'static str,
+    source: Source,
+    data_type: T,
+    /// A hash of the name, for quick comparisons. A test shows that no two are alike.
+    id: u64,
+}
+
+impl Row {
+    pub const fn new(name: &'static str, source: Source, data_type: T) -> Self {
+        let (mut id, mut rest) = (0_u64, name.as_bytes());
+        while let [byte, tail @ ..] = rest {
+            (id, rest) = (id.wrapping_mul(131).wrapping_add(*byte as u64), tail);
+        }
+        Self {
+            name,
+            source,
+            data_type,
+            id,
+        }
+    }
+}
 
 /// A named property of a packet or of its connection, such as `ip saddr` or `ct state`.
 #[derive(Clone, Copy)]
@@ -146,7 +167,7 @@ impl Field {
     /// where that fails the build.
     pub(super) const fn named(rows: &'static [Row], name: &str) -> Self {
         let mut index = 0;
-        while !rows[index].0.eq_ignore_ascii_case(name) {
+        while !rows[index].name.eq_ignore_ascii_case(name) {
             index += 1;
         }
         Self(&rows[index])
@@ -154,16 +175,16 @@ impl Field {
 
     /// Its name in `nft`.
     pub fn name(self) -> &'static str {
-        self.0.0
+        self.0.name
     }
 
     /// The type of its values.
     pub fn data_type(self) -> T {
-        self.0.2
+        self.0.data_type
     }
 
     pub(crate) fn source(self) -> &'static Source {
-        &self.0.1
+        &self.0.source
     }
 
     /// The kernel's expression that loads it, unless that is `payload`.
@@ -254,7 +275,7 @@ impl Extent {
 
 impl PartialEq for Field {
     fn eq(&self, other: &Self) -> bool {
-        self.name() == other.name()
+        self.0.id == other.0.id
     }
 }
 

@@ -189,8 +189,16 @@ impl Expression {
     }
 
     /// Visits this expression and then those inside it.
+    #[inline]
     pub(crate) fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
         visit(self);
+        if !matches!(self, Self::Field(_)) {
+            self.walk_inside(visit);
+        }
+    }
+
+    #[inline(never)]
+    fn walk_inside<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
         match self {
             Self::Hash(hash) => hash.input.iter().for_each(|input| input.walk(visit)),
             Self::Concat(parts) => parts.iter().for_each(|part| part.walk(visit)),

@@ -9,7 +9,7 @@ use crate::expr::fields::{ether, icmp, icmpv6, meta};
 use crate::expr::{
     Base, Comparison, Expression, Field, Header, List, Match, Messages, Operand, Place, Source,
 };
-use crate::value::{IpVersion, Proto, number};
+use crate::value::{DataType, IpVersion, Proto, number};
 
 /// The `meta iiftype` of an Ethernet interface.
 const ETHERNET: u16 = 1;
@@ -32,35 +32,50 @@ pub(crate) struct Needs {
     pub network: Option<Header>,
     pub transport: Option<u8>,
     pub messages: Messages,
+    /// Whether it reads the ports of `th`, which take the name of the rule's protocol.
+    pub any_ports: bool,
     /// Whether it needs two different headers at one layer, which no packet has.
     pub contradictory: bool,
 }
 
 impl Needs {
+    #[inline]
     pub fn of(statement: &Statement) -> Self {
         let mut needs = Self::default();
         match statement {
             Statement::Reject(Reject::TcpReset) => needs.add(Header::Tcp),
             Statement::Reject(Reject::Icmp(_)) => needs.add(Header::Ip),
             Statement::Reject(Reject::Icmpv6(_)) => needs.add(Header::Ip6),
-            _ => statement.walk(&mut |expression| {
-                let Expression::Field(field) = expression else {
-                    return;
-                };
-                match *field.source() {
-                    Source::Payload(header, .., Messages::Any) => needs.add(header),
-                    Source::Payload(header, .., messages) => {
-                        needs.add(header);
-                        needs.contradictory |= ![Messages::Any, messages].contains(&needs.messages);
-                        needs.messages = messages;
-                    }
-                    Source::Option(List::Ip6Headers, ..) => needs.add(Header::Ip6),
-                    Source::Option(List::IpOptions, ..) => needs.add(Header::Ip),
-                    _ => {}
-                }
-            }),
+            Statement::Verdict(_) | Statement::Counter(_) => {}
+            Statement::Match(Match {
+                expression: Expression::Field(field),
+                ..
+            }) => needs.add_field(*field),
+            _ => needs.add_all(statement),
         }
         needs
+    }
+
+    fn add_all(&mut self, statement: &Statement) {
+        statement.walk(&mut |expression| {
+            if let Expression::Field(field) = expression {
+                self.add_field(*field);
+            }
+        });
+    }
+
+    fn add_field(&mut self, field: Field) {
+        match *field.source() {
+            Source::Payload(header, .., Messages::Any) => self.add(header),
+            Source::Payload(header, .., messages) => {
+                self.add(header);
+                self.contradictory |= ![Messages::Any, messages].contains(&self.messages);
+                self.messages = messages;
+            }
+            Source::Option(List::Ip6Headers, ..) => self.add(Header::Ip6),
+            Source::Option(List::IpOptions, ..) => self.add(Header::Ip),
+            _ => {}
+        }
     }
 
     fn add(&mut self, header: Header) {
@@ -70,6 +85,7 @@ impl Needs {
             }
             Header::Ether => self.link = self.link.max(Link::Ether),
             Header::Vlan => self.link = Link::Tagged,
+            Header::Th => self.any_ports = true,
             _ => {
                 if let Some(protocol) = header.protocol() {
                     self.contradictory |= *self.transport.get_or_insert(protocol) != protocol;
@@ -101,6 +117,7 @@ enum Proof {
 
 impl Proof {
     /// What the statement proves, and whether it is the very test that we write to prove that.
+    #[inline]
     fn of(statement: &Statement) -> Option<(Self, bool)> {
         let &Statement::Match(Match {
             expression: Expression::Field(field),
@@ -110,6 +127,12 @@ impl Proof {
         else {
             return None;
         };
+        // Most conditions are about addresses, ports and marks.
+        let may_prove = field.data_type().bits <= 16 && field.data_type() != DataType::PORT;
+        may_prove.then(|| Self::of_equality(field, operand))?
+    }
+
+    fn of_equality(field: Field, operand: &Operand) -> Option<(Self, bool)> {
         let message_type = field == Field::ICMP_TYPE || field == Field::ICMPV6_TYPE;
         let value = match operand {
             Operand::Value(value) if value.len() <= 2 => number(value) as u16,
@@ -257,11 +280,12 @@ impl Context {
     }
 
     /// Takes note that a packet has passed `statement`, which has these needs.
+    #[inline]
     pub fn pass(&mut self, statement: &Statement, needs: Needs) {
         self.link = self.link.max(needs.link);
         self.network = self.network.or(self.untested_network(needs));
         self.transport = self.transport.or(needs.transport);
-        if !self.messages.are_among(needs.messages) {
+        if !matches!(needs.messages, Messages::Any) && !self.messages.are_among(needs.messages) {
             self.messages = needs.messages;
         }
         match Proof::of(statement) {
@@ -345,22 +369,18 @@ impl Context {
             }
             _ => None,
         };
-        let mut any = false;
-        statement.walk(&mut |expression| any |= refined(expression).is_some());
-        if any {
-            statement.walk_mut(&mut |expression| {
-                if let Some(field) = refined(expression) {
-                    *expression = Expression::Field(field);
-                }
-            });
-        }
+        statement.walk_mut(&mut |expression| {
+            if let Some(field) = refined(expression) {
+                *expression = Expression::Field(field);
+            }
+        });
     }
 
     /// Appends a statement to a rule, in its normal form.
     pub fn push(&mut self, statements: &mut Vec<Statement>, mut statement: Statement) {
         let needs = Needs::of(&statement);
         let transport = self.transport.or(needs.transport);
-        let needs = if transport.is_some() {
+        let needs = if needs.any_ports && transport.is_some() {
             Self { transport, ..*self }.refine(&mut statement);
             Needs::of(&statement)
         } else {

@@ -135,6 +135,14 @@ pub struct Set<K>(AnySet, PhantomData<fn() -> K>);
 #[must_use]
 pub struct Map<K, V>(AnySet, PhantomData<fn() -> (K, V)>);
 
+/// The kernel lists an element with its copy of the set's statements, and equality looks at limits.
+#[cold]
+fn copy_limits(statements: &[Statement], element: &mut Element) {
+    if statements.iter().any(Statement::is_limit) {
+        element.extra_mut().statements = statements.into();
+    }
+}
+
 macro_rules! common {
     ($set:ident<$($type:ident: $bound:ident),*>) => {
         impl<$($type: $bound),*> $set<$($type),*> {
@@ -235,9 +243,8 @@ macro_rules! common {
 
             #[inline]
             fn add(&mut self, mut element: Element) -> Inserted<'_> {
-                // The kernel lists an element with its copy of them, and equality looks at limits.
-                if self.statements.iter().any(Statement::is_limit) {
-                    element.extra_mut().statements = self.statements[..].into();
+                if !self.statements.is_empty() {
+                    copy_limits(&self.statements, &mut element);
                 }
                 Inserted { usual_timeout: self.0.timeout, element: self.0.elements_mut().insert(element) }
             }

@@ -102,6 +102,7 @@ impl Writer {
         self.put(kind, &value.to_be_bytes())
     }
 
+    #[inline]
     pub fn str(&mut self, kind: u16, text: &str) -> &mut Self {
         self.header(kind, text.len() + 1);
         self.bytes.extend_from_slice(text.as_bytes());

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter, from_fn};
 
 use super::rule::{ALONE, Printer};
 use super::value::{joined, prefix, span, value};
-use super::{name, optional, separated, table};
+use super::{name, optional, quoted, separated, table};
 use crate::expr::{Bitwise, Call, Comparison, Expression, Fib, Match, Operand};
 use crate::model::SetRef;
 use crate::value::{DataType, Style, Value, number};
@@ -223,10 +223,10 @@ impl<'a> Printer<'a> {
             Comparison::Ge => " >= ",
         })?;
         match operand {
-            Operand::Value(constant) => self
-                .names
-                .or(constant, data_type, value(constant, data_type))
-                .fmt(f),
+            Operand::Value(constant) if let Some(name) = self.names.get(data_type, constant) => {
+                quoted(name).fmt(f)
+            }
+            Operand::Value(constant) => value(constant, data_type).fmt(f),
             Operand::Prefix(start, len) => prefix(start, *len, data_type).fmt(f),
             Operand::Range(bounds) => span(&bounds[0], &bounds[1], data_type).fmt(f),
             Operand::Set(set) => self.set(set).fmt(f),

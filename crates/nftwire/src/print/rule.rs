@@ -61,20 +61,26 @@ impl<'a> Printer<'a> {
         }
         from_fn(move |f| {
             // Without `continue`, `nft` would take the comment for the chain's.
-            f.write_str(match rule.statements() {
-                [] => "continue",
-                _ if rule.is_opaque() => "# not understood: ",
-                _ => "",
-            })?;
+            match rule.statements() {
+                [] => f.write_str("continue")?,
+                _ if rule.is_opaque() => f.write_str("# not understood: ")?,
+                _ => {}
+            }
             let (mut context, mut inexact) = (Context::default(), false);
             for (index, statement) in rule.statements().iter().enumerate() {
-                f.write_str(if index == 0 { "" } else { " " })?;
+                if index > 0 {
+                    f.write_str(" ")?;
+                }
                 let needs = Needs::of(statement);
-                optional("", self.network_test(statement, context, needs), " ").fmt(f)?;
+                if let Some(test) = self.network_test(statement, context, needs) {
+                    write!(f, "{test} ")?;
+                }
                 let unproved = needs.transport.filter(|_| {
                     context.transport.is_none() && wants_protocol_first(statement, self.sets)
                 });
-                optional("meta l4proto ", unproved.map(Proto::from), " ").fmt(f)?;
+                if let Some(protocol) = unproved.map(Proto::from) {
+                    write!(f, "meta l4proto {protocol} ")?;
+                }
                 self.statement(f, statement)?;
                 context.pass(statement, needs);
                 inexact |= rule
@@ -83,11 +89,10 @@ impl<'a> Printer<'a> {
                     .is_some_and(|it| mends_more_than_its_text(statement, context, it.family));
             }
             optional(" ", rule.get_comment().map(comment), "").fmt(f)?;
-            f.write_str(if inexact {
-                " # not exact: the rule also mends checksums"
-            } else {
-                ""
-            })
+            if inexact {
+                f.write_str(" # not exact: the rule also mends checksums")?;
+            }
+            Ok(())
         })
     }
 

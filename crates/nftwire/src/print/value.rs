@@ -58,7 +58,7 @@ pub(super) fn joined<'a>(
             Style::Milliseconds => duration(Duration::from_millis(value as u64)).fmt(f),
             Style::Date => write!(f, "{}", value / 1_000_000_000),
             Style::Class => write!(f, "{:x}:{:x}", value >> 16, value & 0xffff),
-            Style::Decimal | Style::Hour if bytes.len() <= 8 => write!(f, "{value}"),
+            Style::Decimal | Style::Hour if bytes.len() <= 8 => write!(f, "{}", value as u64),
             _ => hex(f, bytes),
         }
     })

@@ -29,22 +29,30 @@ fn listen(queue: u16) -> NlSocket {
     let socket =
         NlSocket::connect(NlFamily::Netfilter, None, neli::utils::Groups::empty()).unwrap();
     let (configure, request) = (0x302_u16, 1_u16);
-    let header = [
-        &28_u32.to_ne_bytes()[..],
+    let attribute = |kind: u16, value: &[u8]| {
+        [
+            &(value.len() as u16 + 4).to_ne_bytes(),
+            &kind.to_ne_bytes(),
+            value,
+        ]
+        .concat()
+    };
+    // The command to bind, and the wish to be told of packets without their bytes.
+    let settings = [
+        attribute(1, &[1, 0, 0, 0]),
+        attribute(2, &[0, 0, 0, 0, 1, 0, 0, 0]),
+    ]
+    .concat();
+    let len = 20 + settings.len() as u32;
+    let message: [&[u8]; 6] = [
+        &len.to_ne_bytes(),
         &configure.to_ne_bytes(),
         &request.to_ne_bytes(),
-        &[0; 8],
-    ];
-    let bind = [
-        &[0, 0][..],
+        &[0; 10],
         &queue.to_be_bytes(),
-        &8_u16.to_ne_bytes(),
-        &1_u16.to_ne_bytes(),
-        &[1, 0, 0, 0],
+        &settings,
     ];
-    socket
-        .send([header.concat(), bind.concat()].concat(), Msg::empty())
-        .unwrap();
+    socket.send(message.concat(), Msg::empty()).unwrap();
     socket
 }
 

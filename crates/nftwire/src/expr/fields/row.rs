@@ -21,7 +21,7 @@ macro_rules! fields {
     ($($constant:ident: $type:ty = $name:literal, $source:expr, $data_type:expr, $doc:literal;)*) => {
         use crate::expr::fields::row::*;
 
-        pub(in crate::expr) static ROWS: &[Row] = &[$(Row($name, $source, $data_type)),*];
+        pub(in crate::expr) static ROWS: &[Row] = &[$(Row::new($name, $source, $data_type)),*];
 
         $(
             #[doc = concat!("`", $name, "`: ", $doc)]
