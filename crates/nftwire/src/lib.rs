@@ -39,6 +39,7 @@
 //! | To | See |
 //! | --- | --- |
 //! | Match and act on packets | [`Rule`], [`Expr`], and the fields in [`ip`], [`tcp`], [`meta`], [`ct`] and their like |
+//! | Share quotas, limits and helpers among rules, or speed up forwarding | [`Object`], [`Flowtable`] |
 //! | Choose IPv4 or IPv6 at run time | [`IpVersion`] |
 //! | Queue single changes, or see a diff before it is sent | [`Transaction`], [`Connection::check`] |
 //! | Share a table with other writers | [`Scope`], [`Connection::commit_at`] |

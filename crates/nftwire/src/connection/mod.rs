@@ -292,7 +292,8 @@ impl Connection {
 
     /// A table with all that it holds, as it was at one moment.
     ///
-    /// A commit to any table spoils the read, which then starts again.
+    /// A commit to any table spoils the read, which then starts again. Interfaces and cgroups that the
+    /// table knows by number print by the names that they have now.
     ///
     /// # Errors
     ///

@@ -40,6 +40,11 @@ impl<T: Key> Expr<T> {
 }
 
 impl<T: Scalar> Expr<T> {
+    /// A fixed value, as a part of what a rule adds to a named set or map.
+    pub fn constant(value: T) -> Self {
+        Self::new(Expression::Constant(value.into()))
+    }
+
     /// Holds if the value is the given one, or is in the given range, network or list.
     pub fn eq(&self, pattern: impl Pattern<T>) -> Match {
         Match::new(self.0.clone(), Comparison::Eq, pattern.operand(&self.0))

@@ -176,6 +176,8 @@ pub(crate) struct Context {
     pub network: Option<Header>,
     pub transport: Option<u8>,
     pub messages: Messages,
+    /// Whether its tests contradict each other. It then matches nothing, and must keep them all.
+    pub impossible: bool,
 }
 
 impl Context {
@@ -290,8 +292,15 @@ impl Context {
         }
         match Proof::of(statement) {
             Some((Proof::Link(link), _)) => self.link = self.link.max(link),
-            Some((Proof::Network(header), _)) => self.network = self.network.or(Some(header)),
-            Some((Proof::Transport(protocol), _)) => self.transport = Some(protocol),
+            Some((Proof::Network(header), _)) => {
+                self.impossible |= *self.network.get_or_insert(header) != header
+            }
+            Some((Proof::Transport(protocol), _)) => {
+                self.impossible |= self
+                    .transport
+                    .replace(protocol)
+                    .is_some_and(|it| it != protocol)
+            }
             Some((Proof::Messages(types), _)) if types.are_among(self.messages) => {
                 self.messages = types
             }
@@ -386,7 +395,7 @@ impl Context {
         } else {
             needs
         };
-        if needs != Needs::default() {
+        if needs != Needs::default() && !self.impossible {
             self.drop_implied(statements, needs);
         }
         self.pass(&statement, needs);

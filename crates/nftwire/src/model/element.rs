@@ -271,11 +271,10 @@ impl Elements {
         for (_, part) in layout(definition.key_types()) {
             let all = merged.as_ref().unwrap_or(self);
             let mut sorted: Vec<&Element> = all.iter().filter(fits).collect();
-            if !(definition.auto_merge && definition.has_end_elements())
-                && !sorted
-                    .iter()
-                    .any(|element| element.key[part.clone()] != element.last()[part.clone()])
-            {
+            let is_range =
+                |element: &&Element| element.key[part.clone()] != element.last()[part.clone()];
+            let joins_single_keys = definition.auto_merge && definition.has_end_elements();
+            if !joins_single_keys && !sorted.iter().any(is_range) {
                 continue;
             }
             sorted.sort_unstable_by(|a, b| {

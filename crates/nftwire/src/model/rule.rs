@@ -271,6 +271,22 @@ impl Rule {
         self.verdict(Verdict::goto(chain))
     }
 
+    /// Like [`jump`](Self::jump), to an anonymous chain of these rules. Needs Linux 5.9.
+    pub fn jump_inline(self, rules: impl IntoIterator<Item = Self>) -> Self {
+        self.then(Statement::Chain {
+            goto: false,
+            rules: rules.into_iter().collect(),
+        })
+    }
+
+    /// Likewise for [`goto`](Self::goto).
+    pub fn goto_inline(self, rules: impl IntoIterator<Item = Self>) -> Self {
+        self.then(Statement::Chain {
+            goto: true,
+            rules: rules.into_iter().collect(),
+        })
+    }
+
     /// Appends a kernel expression that this crate does not model.
     pub fn raw(self, expression: RawExpression) -> Self {
         self.then(

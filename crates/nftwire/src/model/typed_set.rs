@@ -376,6 +376,12 @@ impl<K: Key, V: Key> Map<K, RangeInclusive<V>> {
         let content = Content::Ranges(Shape::of(&value.select()));
         Self(Set::new(name, key).0, PhantomData).with(|map| map.content = content)
     }
+
+    /// The same as an anonymous map, for [`map_inline`](Selector::map_inline) in the target of a
+    /// translation.
+    pub fn for_nat(self) -> Map<K, V> {
+        Map(self.0, PhantomData)
+    }
 }
 
 impl<K: Key, V: MapValue> Map<K, V> {

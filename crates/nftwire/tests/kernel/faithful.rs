@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use nftwire::Base;
 use nftwire::prelude::*;
-use nftwire::{Base, Statement};
 use testkit::{ip, nft};
 
 use crate::rules::{always, when};
@@ -187,10 +187,7 @@ fn raw_payload_equals_itself_when_it_comes_back_with_a_name() {
             always().set(payload::at::<u16>(Base::Network, 4), u16::from(n)),
             when(meta::L4PROTO.eq(Proto::ICMP)).when(icmp::TYPE.eq(n)),
             always().reject_with(Reject::Icmp(n)),
-            when(ttl.eq(9)).then(Statement::Chain {
-                goto: false,
-                rules: vec![when(ttl.eq(n))],
-            }),
+            when(ttl.eq(9)).jump_inline([when(ttl.eq(n))]),
         ]
     };
     let chain = table.add_chain(Chain::new("c"));
@@ -199,7 +196,7 @@ fn raw_payload_equals_itself_when_it_comes_back_with_a_name() {
     let found = read(&mut kernel, &table);
     for ((read, same), other) in found[&chain].rules().iter().zip(rules(3)).zip(rules(1)) {
         assert!(
-            *read == same && same == *read,
+            [*read == same, same == *read] == [true; 2],
             "`{read}` should be `{same}`"
         );
         assert!(*read != other, "`{read}` should not be `{other}`");
@@ -221,4 +218,15 @@ fn a_plain_set_that_rules_update_can_be_copied() {
         plan(Some(&read(&mut kernel, &table)), &table).to_string(),
         ""
     );
+}
+
+#[test]
+fn a_rule_whose_tests_contradict_each_other_is_kept_as_it_is() {
+    let mut kernel = connect();
+    nft("table inet t { chain c { ip ttl 1 meta nfproto ipv6 reject; }; }");
+    let (expected, table) = (bytecode(), kernel.ruleset().unwrap().remove(0));
+    assert!(table.chain("c").unwrap().rules()[0].is_opaque());
+    nft("flush ruleset");
+    kernel.reconcile(&table).unwrap();
+    assert_eq!(bytecode(), expected);
 }

@@ -1,7 +1,7 @@
 //! Handles of new rules, reads that reset, and tables that outlive their owner.
 
 use nftwire::prelude::*;
-use nftwire::{ErrorKind, Object, ObjectId, ObjectKind, Position, Quota, Statement, memory};
+use nftwire::{ErrorKind, Object, ObjectId, ObjectKind, Position, Quota, memory};
 
 use crate::rules::{always, when};
 use crate::support::*;
@@ -13,11 +13,7 @@ fn a_commit_returns_the_handles_of_its_rules_in_order() {
         let _monitor = connection.monitor().unwrap();
         let mut table = Table::new(Family::Ip, "t");
         let chain = table.add_chain(Chain::new("c"));
-        let nested = Statement::Chain {
-            goto: false,
-            rules: vec![always().counter()],
-        };
-        table[&chain].push(when(tcp::DPORT.eq([1, 5])).then(nested));
+        table[&chain].push(when(tcp::DPORT.eq([1, 5])).jump_inline([always().counter()]));
         table[&chain].extend((0..500).map(|port| when(tcp::DPORT.eq(port))));
         let mut handles = connection.commit_with_handles(&plan(None, &table)).unwrap();
 

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use nftwire::prelude::*;
 use nftwire::{
-    Base, CtLabels, CtPhase, LogFlags, NatKind, Object, ObjectKind, PacketType, Quota,
+    Base, CtLabels, CtPhase, Expr, LogFlags, NatKind, Object, ObjectKind, PacketType, Quota,
     RawExpression, Synproxy, Update, UpdateKind, ipsec,
 };
 
@@ -81,8 +81,13 @@ fn in_any_ip_family() {
 #[test]
 #[rustfmt::skip]
 fn for_ipv4() {
+    let mut pool = Map::ranges("", ip::SADDR, ip::SADDR);
+    pool.insert(v4("10.0.0.1"), v4("192.0.2.1")..=v4("192.0.2.9"));
     let each = |name, state| Update::new(UpdateKind::Add, &set(name), ip::SADDR).each(state);
     check(V4, [
+        ("update @last-mark { ip saddr : 7 }", always().update_map(&map("last-mark"), ip::SADDR, Expr::constant(7_u32))),
+        ("snat ip to ip saddr map { 10.0.0.1 : 192.0.2.1-192.0.2.9 }", always().snat(ip::SADDR.map_inline(pool.for_nat()))),
+        ("goto { ip ttl 1 drop; }", always().goto_inline([when(ip::TTL.eq(1)).drop()])),
         ("icmp id { 22, 34 }", when(icmp::ID.eq([22, 34]))),
         ("icmp type echo-request icmp sequence 1", when(icmp::TYPE.eq(icmp::ECHO_REQUEST)).when(icmp::SEQUENCE.eq(1))),
         ("meta l4proto tcp tproxy ip to 127.0.0.1:3128", when(meta::L4PROTO.eq(Proto::TCP)).tproxy(parse::<SocketAddr>("127.0.0.1:3128"))),

@@ -1,6 +1,6 @@
 //! The transport protocols, with their options and chunks.
 
-/// The ports of any transport header. Test [`meta::L4PROTO`] too: not every protocol has ports.
+/// The ports of any transport header. Test [`meta::L4PROTO`](crate::meta::L4PROTO) too: not every protocol has ports.
 pub mod th {
     fields! {
         SPORT: u16 = "th sport", at(Th, 0, 1), T::PORT, "the source port.";

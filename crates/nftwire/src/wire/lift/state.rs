@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::registers::Registers;
 use crate::expr::Expression;
-use crate::model::{AnySet, Context, NameMap, Origin, Statement};
+use crate::model::{AnySet, Context, NameMap, Needs, Origin, Statement};
 use crate::netlink::Attributes;
 use crate::value::DataType;
 use crate::wire::attr::data;
@@ -50,7 +50,14 @@ impl<'a> Lifter<'a> {
     }
 
     /// Fails if a value that was loaded before is still to be used: the order would change.
+    /// After tests that contradict each other, there is no telling which protocol a statement means.
     pub(super) fn push(&mut self, statement: Statement) -> Option<()> {
+        if self.context.impossible
+            && (matches!(statement, Statement::Reject(_))
+                || Needs::of(&statement) != Needs::default())
+        {
+            return None;
+        }
         self.registers
             .all_read()
             .then(|| self.context.push(&mut self.statements, statement))
