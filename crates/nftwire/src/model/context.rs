@@ -176,7 +176,7 @@ pub(crate) struct Context {
     pub network: Option<Header>,
     pub transport: Option<u8>,
     pub messages: Messages,
-    /// Whether its tests contradict each other. It then matches nothing, and must keep them all.
+    /// Whether it has tested for two network headers. It then matches nothing, and must keep them all.
     pub impossible: bool,
 }
 
@@ -295,12 +295,7 @@ impl Context {
             Some((Proof::Network(header), _)) => {
                 self.impossible |= *self.network.get_or_insert(header) != header
             }
-            Some((Proof::Transport(protocol), _)) => {
-                self.impossible |= self
-                    .transport
-                    .replace(protocol)
-                    .is_some_and(|it| it != protocol)
-            }
+            Some((Proof::Transport(protocol), _)) => self.transport = Some(protocol),
             Some((Proof::Messages(types), _)) if types.are_among(self.messages) => {
                 self.messages = types
             }
@@ -329,7 +324,7 @@ impl Context {
             let implied =
                 Proof::of_plain_test(&statements[index]).is_some_and(|proof| match proof {
                     Proof::Link(link) => link <= needs.link,
-                    Proof::Network(header) => needs.network == Some(header),
+                    Proof::Network(header) => needs.network == Some(header) && !self.impossible,
                     Proof::Transport(protocol) => needs.transport == Some(protocol),
                     Proof::Messages(types) => needs.messages == types,
                 });
@@ -395,7 +390,7 @@ impl Context {
         } else {
             needs
         };
-        if needs != Needs::default() && !self.impossible {
+        if needs != Needs::default() {
             self.drop_implied(statements, needs);
         }
         self.pass(&statement, needs);

@@ -1,5 +1,6 @@
-//! Flowtables and queues, which a small kernel may be built without. There these tests check the
-//! error. `tests/old-kernel` sets `ALL_MODULES`, and then they must work.
+//! Flowtables, queues and a bridge's own fields, which a small kernel may be built without. There
+//! these tests check the error.
+//! `tests/old-kernel` sets `ALL_MODULES`, and then they must work.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -91,6 +92,20 @@ fn queues_work_or_are_named_as_missing() {
     assert_lists_as(&expected, "as printed");
     kernel.reconcile(&table).unwrap();
     assert_lists_as(&expected, "copied");
+}
+
+#[test]
+#[rustfmt::skip]
+fn fields_of_a_bridge_work_or_are_named_as_missing() {
+    let mut table = Table::new(Family::Bridge, "t");
+    let chain = table.add_chain(Chain::new("c"));
+    table[&chain].push(when(meta::IBRNAME.eq("br0")));
+    if takes(&mut connect(), &table, "does not support this use of the `meta` expression") {
+        check(&[Family::Bridge], [
+            ("meta ibrname \"br0\" meta obrname \"br*\"", when(meta::IBRNAME.eq("br0")).when(meta::OBRNAME.eq("br*"))),
+            ("meta ibrpvid 300 meta ibrvproto vlan", when(meta::IBRPVID.eq(300)).when(meta::IBRVPROTO.eq(ether::VLAN))),
+        ]);
+    }
 }
 
 fn fast_path(flowtable: Flowtable) -> Table {

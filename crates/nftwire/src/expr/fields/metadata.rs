@@ -22,6 +22,8 @@ pub mod meta {
         SECMARK: u32 = "meta secmark", meta(14), T::INTEGER, "the number of its security label. It can be set.";
         IBRNAME: IfName = "meta ibrname", meta(17), T::IFNAME, "the bridge of the arriving port.";
         OBRNAME: IfName = "meta obrname", meta(18), T::IFNAME, "the bridge of the leaving port.";
+        IBRPVID: u16 = "meta ibrpvid", meta(28), T::native(16), "the VLAN that the arriving port gives untagged frames.";
+        IBRVPROTO: u16 = "meta ibrvproto", meta(29), T::ETHER_TYPE, "the EtherType of that bridge's tags.";
         PKTTYPE: PacketType = "meta pkttype", meta(19), T::PACKET_TYPE, "whom the link layer addressed. It can be set.";
         CPU: u32 = "meta cpu", meta(20), T::INTEGER, "the processor that handles the packet.";
         IIFGROUP: u32 = "iifgroup", meta(21), T::DEVGROUP, "the group of the arriving interface.";

@@ -9,8 +9,14 @@ use crate::prelude::*;
 use crate::value::{DataType, Scalar, Style, Value};
 use crate::{AnySet, Expr, Expression, Field, SetId, wire};
 
-/// Only a bridge table has these, and only with CONFIG_NFT_BRIDGE_META.
-const NEEDS_A_MODULE: [&str; 2] = ["meta ibrname", "meta obrname"];
+/// Only a bridge table has these, and only with CONFIG_NFT_BRIDGE_META. The kernel's test of them
+/// is in `tests/kernel/modules.rs`.
+const NEEDS_A_MODULE: [&str; 4] = [
+    "meta ibrname",
+    "meta obrname",
+    "meta ibrpvid",
+    "meta ibrvproto",
+];
 /// The kernel only sets these.
 const ONLY_SET: [&str; 2] = ["meta nftrace", "ct event"];
 /// nft 1.0.6 has no words for these, refuses to compare them, or crashes if it does.

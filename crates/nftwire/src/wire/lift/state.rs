@@ -54,7 +54,7 @@ impl<'a> Lifter<'a> {
     pub(super) fn push(&mut self, statement: Statement) -> Option<()> {
         if self.context.impossible
             && (matches!(statement, Statement::Reject(_))
-                || Needs::of(&statement) != Needs::default())
+                || Needs::of(&statement).network.is_some())
         {
             return None;
         }
