@@ -110,7 +110,7 @@ fn main() -> std::process::ExitCode {
         ])?;
         let mut connection = Connection::open()?;
         connection.reconcile(&table)?;
-        println!("{table}");
+        println!("{table:#}");
         let Some(stage) = stage else { return Ok(()) };
         if let Err(error) = connection.reconcile(&with_fast_path(table.clone())) {
             println!("Going on without a fast path: {error}");
