@@ -58,7 +58,11 @@ async def test_in_iptables_mode_we_come_before_rules_that_a_plugin_adds_later(no
         """Among chains of one priority the newer runs first, as the plugin's do after a reboot."""
         proxy = await node.nftsvc(*words)
         for tool, family in [("iptables", 4), ("ip6tables", 6)]:
-            vip, pod, source = plan.resolve("vip10")[family], plan.resolve("r2")[family], plan.NODE["secondary"][family]
+            vip, pod, source = (
+                plan.resolve("vip10")[family],
+                plan.resolve("r2")[family],
+                plan.CLIENTS["exta"][1][0][family],
+            )
             target = f"[{pod}]:8080" if family == 6 else f"{pod}:8080"
             await node.run(*f"{tool} -t nat -A PREROUTING -d {vip} -p tcp -j DNAT --to-destination {target}".split())
             await node.run(*f"{tool} -t nat -A POSTROUTING -p tcp --dport 8080 -j SNAT --to-source {source}".split())
@@ -71,7 +75,7 @@ async def test_in_iptables_mode_we_come_before_rules_that_a_plugin_adds_later(no
         assert await with_plugin(f"mode={mode}", "iptables.masqueradeBit=14") == {"r1:8080/masq"}
     for words in (["mode=nftables"], ["mode=iptables", "--dnat-priority=-100", "--snat-priority=100"]):
         assert {outcome.split(":")[0] for outcome in await with_plugin(*words)} == {"r2"}
-    assert "r1:8080/masq" not in await with_plugin("mode=iptables", "--snat-priority=100")
+    assert await with_plugin("mode=iptables", "--snat-priority=100") == {"r1:8080/client"}
 
 
 async def test_in_iptables_mode_health_checks_are_answered_on_every_address(node: Node) -> None:
