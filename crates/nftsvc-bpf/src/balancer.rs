@@ -25,7 +25,7 @@ use crate::{Error, Options, programs};
 /// if the process dies there, nftables serves them.
 ///
 /// Dropping it leaves the programs at work: for good, or with a [lease](Config::lease) until that long
-/// after the last commit. They then leave every connection to nftables. Every call blocks on the kernel.
+/// after the last commit or renewal. They then leave every connection to nftables. Every call blocks on the kernel.
 pub struct SocketLb {
     endpoints: Endpoints,
     pod_networks: PodNetworks,
@@ -131,6 +131,19 @@ impl SocketLb {
         let result = dataplane.audit_with(|changes| self.withdraw(changes));
         self.publish(dataplane, result.as_ref().ok());
         result
+    }
+
+    /// [`Dataplane::renew_lease`], for the programs too. Those that have lapsed wait for a commit.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Dataplane::renew_lease`].
+    pub fn renew_lease(&mut self, dataplane: &mut Dataplane) -> Result<bool, nftsvc::Error> {
+        let is_held = dataplane.renew_lease()?;
+        if is_held && !(self.is_behind && self.deadline.is_past()) {
+            self.deadline.renew(dataplane.config().get_lease());
+        }
+        Ok(is_held)
     }
 
     /// Becomes readable when the node's addresses or the pods' interfaces change; then call

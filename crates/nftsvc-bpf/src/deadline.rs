@@ -29,8 +29,11 @@ impl Deadline {
     /// Programs of the first release have no such map.
     pub fn has_passed(maps: &Path) -> Result<bool, Error> {
         let deadline = maps.join(MAP).exists().then(|| Self::adopt(maps));
-        let deadline = deadline.transpose()?.map_or(NEVER, |it| it.written);
-        Ok(deadline != NEVER && deadline <= after(Duration::ZERO))
+        Ok(deadline.transpose()?.is_some_and(|it| it.is_past()))
+    }
+
+    pub fn is_past(&self) -> bool {
+        self.written != NEVER && self.written <= after(Duration::ZERO)
     }
 
     pub fn renew(&mut self, lease: Option<Duration>) {

@@ -80,6 +80,8 @@ async def test_a_daemon_that_has_not_heard_from_the_server_says_so(node: Node) -
     await eventually(lambda: silence() > 1, True)
     await node.declare("endpoints web r2 ports=8080/tcp")
     await eventually(lambda: silence() < 1, True)
+    # That change says nothing of the other kinds.
+    assert node.metrics()['nftsvc_watch_silence_seconds{kind="Node"}'] > 1
 
 
 async def test_idle_slow_and_rude_clients_hold_nothing_up(node: Node) -> None:

@@ -22,9 +22,9 @@ async def test_after_our_end_we_serve_on_until_kube_proxy_is_put_back(node: Node
             await node.run(tool, "-t", "nat", "-A", chain)
     for mode, backend in [("iptables", "r2"), ("nftables", "r3")]:
         await node.declare("endpoints web r1 ports=8080/tcp")
-        ours = await node.nftsvc(f"mode={mode}", "--lease=2", "-v=2")
+        ours = await node.nftsvc(f"mode={mode}", "--lease=2")
         async with node.undisturbed():
-            await ours.says("committed", 6)
+            await node.run("sleep", "1")
             ours.kill()
             await eventually(lambda: lapsed(node), True)
         await node.declare(f"endpoints web {backend} ports=8080/tcp")
@@ -124,3 +124,38 @@ async def test_a_daemon_starts_beside_the_last_and_takes_over_its_ports_and_prog
     refused = node.launch(f"--ready-file={file}")
     assert await refused.wait(PATIENCE) == 1 and "is not an empty file" in refused.log()
     assert file.read_text() == "somebody's data"
+
+
+async def test_a_daemon_that_cannot_sync_keeps_the_rules_as_and_where_they_are(node: Node) -> None:
+    await (await node.nftsvc()).stop()
+    async with node.undisturbed():
+        for flag, complaint in [
+            ("--master=https://127.0.0.1:1", "cannot follow"),
+            ("--hostname-override=x", "stay as"),
+        ]:
+            proxy = node.launch(flag, "--lease=20")
+            await proxy.says(complaint)
+            assert "timeout 20s" in await node.run("nft", "list", "set", "ip", "nftsvc", "lease")
+            assert node.get(10256, "/readyz")[0] == 503
+            await proxy.stop()
+            await (await node.nftsvc()).stop()
+
+
+async def test_past_a_policy_of_drop_kube_proxys_openings_stay(node: Node) -> None:
+    old = await node.kube_proxy("iptables")
+    for tool in ("iptables", "ip6tables"):
+        await node.run(tool, "-P", "FORWARD", "DROP")
+    await old.stop()
+    ours = await node.nftsvc("mode=iptables")
+    await ours.says("removed kube-proxy's rules")
+    await ours.says("the policy of chain FORWARD")
+    assert await node.outcomes("exta", "primary:30080") == {"r1:8080/masq"}
+    assert "KUBE-SERVICES" not in await node.run("iptables-save")
+
+
+async def test_a_first_node_port_has_the_node_examined_again(node: Node) -> None:
+    await node.declare("service web ip=vip10 ports=80/tcp")
+    proxy = await node.nftsvc("mode=iptables")
+    await proxy.says("examined this node warnings=0")
+    await node.declare(*CHECKED)
+    await proxy.says("not served on the secondary addresses")

@@ -28,8 +28,12 @@ fn the_programs_lapse_with_the_lease_until_the_next_commit() {
         assert_eq!(status(), (true, 0));
         assert_eq!(early.client.peer_addr().unwrap().to_string(), WEB[0]);
 
-        // Opening proves nothing of the maps. A commit does, and this one has no lease.
+        // Neither opening nor a renewal proves anything of the maps. A commit does.
         let mut proxy = Proxy::open(cgroup, SocketLb::options());
+        let mut leasing =
+            nftsvc::Dataplane::open(config().lease(Duration::from_secs(3600))).unwrap();
+        drop(leasing.commit().unwrap());
+        assert!(proxy.socket_lb.renew_lease(&mut leasing).unwrap());
         rig.expect(WEB, By::Nftables, &[1]);
         proxy.serve([web([2])]);
         rig.expect(WEB, By::Bpf, &[2]);

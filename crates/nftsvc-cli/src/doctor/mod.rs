@@ -1,4 +1,4 @@
-//! What would break on this node. `nftsvc doctor` prints it, and the daemon logs it as it starts.
+//! What would break on this node. `nftsvc doctor` prints it, and the daemon logs it.
 
 pub mod command;
 mod firewall;
@@ -113,7 +113,7 @@ impl Subject {
     }
 
     #[cfg(feature = "daemon")]
-    pub fn warn(&self) {
+    pub fn warn(&self, told: &mut std::collections::HashSet<String>) {
         let findings = || {
             let mut kernel = Connection::open()?;
             let tables = crate::rules::read(&mut kernel, &self.config)?;
@@ -123,7 +123,12 @@ impl Subject {
             Err(error) => tracing::warn!("cannot examine this node: {error:#}"),
             Ok(mut findings) => {
                 findings.retain(|finding| finding.is_warning);
-                findings.iter().for_each(|it| tracing::warn!("{it}"));
+                let earlier =
+                    std::mem::replace(told, findings.iter().map(Finding::to_string).collect());
+                let new = findings
+                    .iter()
+                    .filter(|it| !earlier.contains(&it.to_string()));
+                new.for_each(|it| tracing::warn!("{it}"));
                 tracing::info!(warnings = findings.len(), "examined this node");
             }
         }

@@ -38,6 +38,8 @@ struct State {
     waiting_since: Option<Instant>,
     synced: Option<Timestamp>,
     leaving: bool,
+    /// The rules are made without a Node that they need.
+    lacks_node: bool,
 }
 
 impl Health {
@@ -52,6 +54,10 @@ impl Health {
         let mut state = lock(&self.state);
         state.waiting_since.get_or_insert_with(Instant::now);
         state.leaving = !node_eligible;
+    }
+
+    pub fn set_lacks_node(&self, lacks_node: bool) {
+        lock(&self.state).lacks_node = lacks_node;
     }
 
     pub fn synced(&self) {
@@ -70,12 +76,15 @@ impl Health {
     pub fn report(&self, probe: Probe, versions: &[IpVersion]) -> (bool, Value) {
         let live = self.is_live();
         let State {
-            synced, leaving, ..
+            synced,
+            leaving,
+            lacks_node,
+            ..
         } = *lock(&self.state);
         let good = match probe {
             Probe::Livez => live,
             Probe::Healthz => live && !leaving,
-            Probe::Readyz => live && synced.is_some(),
+            Probe::Readyz => live && synced.is_some() && !lacks_node,
         };
         let now = Timestamp::now().to_string();
         let updated = synced.map_or(NEVER.into(), |time| time.to_string());

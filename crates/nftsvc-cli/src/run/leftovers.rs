@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nftsvc::Config;
-use nftsvc::nftwire::{Connection, Table, Transaction};
+use nftsvc::nftwire::{Chain, Connection, Policy, Table, Transaction};
 
 use super::pace::Backoff;
 use super::{Shared, process};
@@ -107,7 +107,18 @@ pub fn remove(config: &Config) -> Result<()> {
 
 /// Says how many chains go. One that another program's chain jumps to has to stay, but is emptied.
 fn remove_chains(transaction: &mut Transaction, table: &Table) -> usize {
-    let is_kube_proxys = |chain: &str| kube_proxy::owns_chain(table.name(), chain);
+    // Past a policy of drop, these let Service traffic and health checks through. Without them the
+    // switch-over itself would be an outage. The daemon warns that a reboot loses them.
+    let drops = |name| {
+        table
+            .chain(name)
+            .and_then(Chain::base)
+            .is_some_and(|it| it.policy == Policy::Drop)
+    };
+    let openers = [("KUBE-FORWARD", "FORWARD"), ("KUBE-NODEPORTS", "INPUT")];
+    let is_needed = |chain: &str| openers.iter().any(|it| it.0 == chain && drops(it.1));
+    let is_kube_proxys =
+        |chain: &str| kube_proxy::owns_chain(table.name(), chain) && !is_needed(chain);
     let (theirs, others): (Vec<_>, Vec<_>) = table
         .chains()
         .partition(|chain| is_kube_proxys(chain.name()));

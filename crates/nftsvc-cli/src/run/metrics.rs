@@ -25,8 +25,9 @@ pub struct Metrics {
     /// In the order of [`Probe`].
     probes: [IntCounterVec; 3],
     silence: Gauge,
-    /// When the API server was last heard, or else when we started.
-    last_heard: Mutex<Instant>,
+    watch_silence: prometheus::GaugeVec,
+    /// When the API server last told of each kind that the rules need, or else when we started.
+    last_heard: Mutex<[(Kind, Instant); 3]>,
     requests: IntCounterVec,
     request_time: HistogramVec,
     cpu: Counter,
@@ -198,7 +199,19 @@ impl Metrics {
                     "Time since the API server was last heard from.",
                 ),
             )?,
-            last_heard: Mutex::new(Instant::now()),
+            watch_silence: add(
+                registry,
+                prometheus::GaugeVec::new(
+                    prometheus::Opts::new(
+                        "nftsvc_watch_silence_seconds",
+                        "Time since the API server last told of a kind of object.",
+                    ),
+                    &["kind"],
+                ),
+            )?,
+            last_heard: Mutex::new(
+                [Kind::Node, Kind::Service, Kind::EndpointSlice].map(|kind| (kind, Instant::now())),
+            ),
             requests: add(
                 registry,
                 IntCounterVec::new(requests, &["code", "host", "method"]),
@@ -229,7 +242,15 @@ impl Metrics {
             .and_then(|pages| pages.parse().ok())
             .unwrap_or_default();
         self.memory.set(pages * rustix::param::page_size() as f64);
-        (self.silence).set(lock(&self.last_heard).elapsed().as_secs_f64());
+        let silences =
+            lock(&self.last_heard).map(|(kind, time)| (kind, time.elapsed().as_secs_f64()));
+        for (kind, silence) in silences {
+            self.watch_silence
+                .with_label_values(&[kind.to_string()])
+                .set(silence);
+        }
+        self.silence
+            .set(silences.iter().fold(f64::MAX, |least, it| least.min(it.1)));
         let is_served = |label: &LabelPair| {
             label.name() != "ip_family" || served.iter().any(|&it| family(it) == label.value())
         };
@@ -252,8 +273,10 @@ impl Metrics {
             .observe(request.duration().as_secs_f64());
     }
 
-    pub fn heard(&self) {
-        *lock(&self.last_heard) = Instant::now();
+    pub fn heard(&self, kind: Kind) {
+        if let Some((_, time)) = lock(&self.last_heard).iter_mut().find(|it| it.0 == kind) {
+            *time = Instant::now();
+        }
     }
 
     pub fn probed(&self, probe: Probe, good: bool) {

@@ -5,6 +5,7 @@
 
 pub mod arguments;
 mod checks;
+mod examiner;
 mod flags;
 mod health;
 mod http;
@@ -216,7 +217,7 @@ impl Run {
         let listener = shared.clone();
         master
             .fold(server, ApiServer::url)
-            .on_heard(move || listener.metrics.heard())
+            .on_heard(move |kind| listener.metrics.heard(kind))
             .on_request(move |request| shared.metrics.requested(request))
     }
 

@@ -12,10 +12,10 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::sleep_until;
 
+use super::examiner::Examiner;
 use super::health::lock;
 use super::pace::{Backoff, Pace};
 use super::{Shared, process, tell};
-use crate::doctor::Subject;
 use crate::options::with_remedy;
 use crate::output::Outcome;
 use crate::socket_lb::Writer;
@@ -34,6 +34,10 @@ pub struct Syncer {
     /// The Services that were given to the dataplane since its last commit.
     staged: Vec<Arc<str>>,
     has_committed: bool,
+    /// We have gone on without a Node that the rules need, and a rollout must not follow us.
+    lacks_node: bool,
+    renewal: Option<Instant>,
+    examiner: Examiner,
 
     /// The cluster has changed, or a commit has failed.
     pending: bool,
@@ -61,6 +65,9 @@ impl Syncer {
         );
         let longest_pause = sync_period.min(Duration::from_secs(10));
         Ok(Self {
+            renewal: dataplane.config().get_lease().map(|_| now),
+            lacks_node: false,
+            examiner: Examiner::new(shared.clone()),
             cluster,
             dataplane,
             writer,
@@ -86,7 +93,6 @@ impl Syncer {
         self.wait_for_cluster(&mut watcher).await?;
 
         let mut refresh = Instant::now() + self.sync_period;
-        let mut renewal = self.next_renewal(Instant::now());
         let mut timer = std::pin::pin!(sleep_until(refresh.into()));
         loop {
             let now = Instant::now();
@@ -96,15 +102,11 @@ impl Syncer {
                 self.pending = true;
                 self.shared.checks.rebind();
             }
-            if renewal.is_some_and(|due| due <= now) {
-                renewal = self.next_renewal(now);
-                self.dataplane.renew_lease();
-                self.pending = true;
-            }
+            self.renew_lease_if_due();
             if self.due().is_some_and(|due| due <= now) {
                 self.sync(now)?;
             }
-            let due = self.due().into_iter().chain(renewal);
+            let due = self.due().into_iter().chain(self.renewal);
             let wake = due.fold(refresh, Instant::min).into();
             if timer.deadline() != wake {
                 timer.as_mut().reset(wake);
@@ -123,20 +125,24 @@ impl Syncer {
     }
 
     async fn wait_for_cluster(&mut self, watcher: &mut Watcher) -> Result<()> {
-        let update = watcher.update(&mut self.cluster).await;
-        self.shared.metrics.queued(&update);
+        self.next_update(watcher).await;
         if let Some(notice) = self.cluster.missing_node() {
-            tracing::error!(
-                "{notice}. Waiting {NODE_PATIENCE:?} for it; is --hostname-override right?"
-            );
+            // Without the Node, we would replace working rules by worse ones.
+            let (patience, doing) = match self.dataplane.routes().next() {
+                Some(_) if !self.strict => (
+                    Duration::MAX,
+                    "The rules stay as they are until it comes".into(),
+                ),
+                _ => (NODE_PATIENCE, format!("Waiting {NODE_PATIENCE:?} for it")),
+            };
+            tracing::error!("{notice}. {doing}; is --hostname-override right?");
             let arrival = async {
-                while !self.cluster.has_node() {
-                    self.shared
-                        .metrics
-                        .queued(&watcher.update(&mut self.cluster).await);
+                while self.cluster.missing_node().is_some() {
+                    self.next_update(watcher).await;
                 }
             };
-            let arrived = tokio::time::timeout(NODE_PATIENCE, arrival).await;
+            let arrived = tokio::time::timeout(patience, arrival).await;
+            self.lacks_node = arrived.is_err();
             anyhow::ensure!(
                 arrived.is_ok() || !self.strict,
                 "--strict refuses to go on without the Node"
@@ -151,9 +157,27 @@ impl Syncer {
         tell(&self.doubts, self.strict)
     }
 
-    /// Two renewals in a row can then fail before the lease lapses.
-    fn next_renewal(&self, now: Instant) -> Option<Instant> {
-        Some(now + self.dataplane.config().get_lease()? / 4)
+    /// Keeps the rules of an earlier run in their place while we wait for the API server.
+    async fn next_update(&mut self, watcher: &mut Watcher) {
+        loop {
+            self.renew_lease_if_due();
+            let renewal = sleep_until(self.renewal.unwrap_or_else(Instant::now).into());
+            tokio::select! {
+                update = watcher.update(&mut self.cluster) => return self.shared.metrics.queued(&update),
+                () = renewal, if self.renewal.is_some() => {}
+            }
+        }
+    }
+
+    fn renew_lease_if_due(&mut self) {
+        if self.renewal.is_some_and(|due| due <= Instant::now()) {
+            // Two renewals in a row can fail before the lease lapses.
+            let lease = self.dataplane.config().get_lease();
+            self.renewal = lease.map(|lease| Instant::now() + lease / 4);
+            if let Err(error) = self.writer.renew_lease(&mut self.dataplane) {
+                tracing::error!("cannot renew the lease: {:#}", anyhow::Error::from(error));
+            }
+        }
     }
 
     fn queue(&mut self, update: &Update) {
@@ -236,14 +260,6 @@ impl Syncer {
         self.staged.extend(changed);
     }
 
-    fn examine_node(&self) {
-        let (setup, config) = (self.shared.setup.clone(), self.shared.served());
-        let subject = Subject::new(setup, config, &self.cluster, self.dataplane.routes());
-        if let Err(error) = process::spawn("examination", move || subject.warn()) {
-            tracing::warn!("cannot examine this node: {error:#}");
-        }
-    }
-
     /// Everything that can wait until packets have their new rules.
     fn finish(&mut self, report: Report, start: Instant) {
         let Shared {
@@ -265,15 +281,20 @@ impl Syncer {
             std::mem::take(&mut self.staged),
             &self.dataplane,
         );
+        let lacked_node = self.lacks_node;
+        self.lacks_node &= !self.cluster.has_node();
+        health.set_lacks_node(self.lacks_node);
         health.synced();
+        if (first || lacked_node) && !self.lacks_node {
+            self.shared.ready_file.make();
+        }
         if first {
             let (changed, took) = (report.changes().len(), start.elapsed());
-            self.shared.ready_file.make();
             tracing::info!(changed, ?took, "the rules are in place");
-            self.examine_node();
         } else if report.was_full() {
             self.repairs.troubled(Instant::now());
         }
+        (self.examiner).committed(&report, &self.cluster, &self.dataplane);
         if report.repaired() {
             tracing::warn!("repaired our tables, which somebody else had changed");
         }

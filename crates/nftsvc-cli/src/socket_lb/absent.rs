@@ -63,6 +63,10 @@ impl Writer {
         dataplane.repair()
     }
 
+    pub fn renew_lease(&mut self, dataplane: &mut Dataplane) -> Result<bool, nftsvc::Error> {
+        dataplane.renew_lease()
+    }
+
     pub async fn takes_over(&mut self) {
         std::future::pending().await
     }

@@ -128,6 +128,13 @@ impl Writer {
         }
     }
 
+    pub fn renew_lease(&mut self, dataplane: &mut Dataplane) -> Result<bool, nftsvc::Error> {
+        match &mut self.socket_lb {
+            Some(socket_lb) => socket_lb.renew_lease(dataplane),
+            None => dataplane.renew_lease(),
+        }
+    }
+
     /// Returns when the programs have become ours, if they were another daemon's. A commit is then due.
     pub async fn takes_over(&mut self) {
         if let Some(successor) = &mut self.successor {

@@ -204,7 +204,6 @@ impl Follower {
         let mut answer = self.client.get(&path).await?;
         let start = Instant::now();
         self.absence = None;
-        self.client.heard();
         let events = async {
             loop {
                 let (since, patience) = match broken.take() {
@@ -253,7 +252,7 @@ impl Follower {
     }
 
     fn advance(&mut self, version: &str) {
-        self.client.heard();
+        self.client.heard(self.kind);
         if !version.is_empty() {
             self.history.advance(&self.resource_version, version);
             version.clone_into(&mut self.resource_version);

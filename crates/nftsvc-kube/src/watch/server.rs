@@ -1,5 +1,6 @@
 //! What a program says about its API server, and what it is told.
 
+use crate::Kind;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ pub struct ApiServer {
     pub(super) kubeconfig: Option<PathBuf>,
     pub(super) url: Option<String>,
     pub(super) on_request: Option<RequestObserver>,
-    pub(super) on_heard: Option<Arc<dyn Fn() + Send + Sync>>,
+    pub(super) on_heard: Option<Arc<dyn Fn(Kind) + Send + Sync>>,
 }
 
 /// A request that was answered or failed, for metrics.
@@ -99,10 +100,10 @@ impl ApiServer {
         }
     }
 
-    /// Calls `observer` whenever the server tells us of the cluster: after a whole list, at the start
-    /// of a watch, and after each event. A refusal does not count. In a quiet cluster the server sends
+    /// Calls `observer` whenever the server tells us of a kind: after a whole list, and after each
+    /// event. A refusal or an error does not count. In a quiet cluster the server sends
     /// a bookmark event every minute. It runs on the runtime, and must not block.
-    pub fn on_heard(self, observer: impl Fn() + Send + Sync + 'static) -> Self {
+    pub fn on_heard(self, observer: impl Fn(Kind) + Send + Sync + 'static) -> Self {
         Self {
             on_heard: Some(Arc::new(observer)),
             ..self

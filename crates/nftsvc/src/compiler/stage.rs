@@ -141,9 +141,8 @@ impl Compiler {
         }
         Written::stage_departed(&mut tables, config, &commit.changes, transaction);
         // A repair may have made the lease's set anew.
-        let is_repair = commit.is_full && !transaction.is_empty();
-        if self.planner.desired.renews_lease || reconfigured || is_repair {
-            lease::renew(config, transaction);
+        if reconfigured || (commit.is_full && !transaction.is_empty()) {
+            lease::renew(config, true, transaction);
         }
 
         let mut problems = settings.problems(&tables);

@@ -8,7 +8,7 @@ use super::report::Report;
 use crate::compiler::Compiler;
 use crate::error::{Cause, Error};
 use crate::flows::Flows;
-use crate::layout::Depth;
+use crate::layout::{Depth, lease};
 use crate::model::{Config, Endpoint, Problem, Protocol, Service};
 use crate::plan::{Change, Route};
 
@@ -90,14 +90,6 @@ impl Dataplane {
         Ok(())
     }
 
-    /// Has the next commit renew the [lease](Config::lease), as the first commit does. Call it several
-    /// times within the lease's timeout.
-    pub fn renew_lease(&mut self) {
-        let desired = &mut self.compiler.planner.desired;
-        desired.renews_lease = self.compiler.settings.config.lease.is_some();
-        desired.is_edited |= desired.renews_lease;
-    }
-
     /// Sends what is pending in one atomic transaction, and repairs what others have changed.
     ///
     /// # Errors
@@ -167,6 +159,28 @@ impl Dataplane {
             Ok(()) if self.is_repair_due() => self.commit_with(withdraw).map(Some),
             heard => self.end_call(heard.map(|()| None).map_err(Error::from)),
         }
+    }
+
+    /// Renews the [lease](Config::lease) at once, as the first commit does, and says whether it is held.
+    /// Call it several times within the lease's timeout. What is pending stays so.
+    ///
+    /// Before the first commit it only prolongs a lease that is still held, since another proxy may
+    /// have taken over from adopted tables whose lease has lapsed.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses.
+    pub fn renew_lease(&mut self) -> Result<bool, Error> {
+        let mut transaction = nftwire::Transaction::new();
+        let committed = self.compiler.committed.settings.as_ref();
+        let config = committed.map_or(self.config(), |settings| &settings.config);
+        lease::renew(config, committed.is_some(), &mut transaction);
+        let result = match self.kernel.send_aside(&transaction) {
+            Err(error) if error.kind() == nftwire::ErrorKind::NotFound => Ok(false),
+            sent => sent.map(|()| !transaction.is_empty()).map_err(Error::from),
+        };
+        self.kernel.end_call(self.is_repair_due());
+        result
     }
 
     /// Reads every element back and commits, which repairs even what no event told of. The kernel

@@ -169,6 +169,14 @@ impl Kernel {
         Ok(were_touched && owns_table)
     }
 
+    /// Commits what leaves the basis true, whatever that is, and hears of what came beside it.
+    pub fn send_aside(&mut self, transaction: &Transaction) -> nftwire::Result<()> {
+        self.catch_up()?;
+        self.connection.commit(transaction)?;
+        self.generation = self.connection.generation()?;
+        self.catch_up()
+    }
+
     pub fn gave_up(&self, doing: &'static str) -> Error {
         Cause::CompetingWriter(doing, self.neighbours.intruder().into(), MOST_TRIES).into()
     }

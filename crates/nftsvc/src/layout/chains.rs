@@ -6,7 +6,7 @@ use nftwire::ChainId;
 use nftwire::prelude::*;
 
 use super::keys::{Lookup, add_chain};
-use super::lease::while_held;
+use super::lease::{while_held, yield_to_ipvs};
 use super::masquerade::{self, mark, unmark};
 use super::names::{NAMES, UNASSIGNED, UNSERVED};
 use super::pickers::Picker;
@@ -21,7 +21,7 @@ pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape:
     add_translation(table, config, version);
     add_filters(table, config, version);
     if !config.service_cidrs.is_empty() {
-        add_unassigned(table, version);
+        add_unassigned(table, config, version);
     }
     masquerade::add_chains(table, config, version);
     for picker in &shape.pickers {
@@ -52,6 +52,8 @@ fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
         // frontend before a commit, and looked for the endpoints where they were no longer.
         for (role, priority, rule) in [first.clone(), ("retry", later, Rule::new())] {
             let mut chain = Chain::nat(format!("{role}-{hook}"), hook, priority);
+            let ipvs = yield_to_ipvs(config, version).filter(|_| role == "retry");
+            chain.rules_mut().extend(ipvs);
             chain.push(rule.jump(&services));
             table.add_chain(chain);
         }
@@ -133,6 +135,7 @@ fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
             // Our ranges are stale by now, and must not overrule the proxy that took the packet.
             chain.push(Rule::new().when(translated()).accept());
         }
+        chain.rules_mut().extend(yield_to_ipvs(config, version));
         if hook == Hook::Input {
             // The output chain has judged the node's packet to itself. By now that has a conntrack
             // entry, which a drop would leave behind for every retry to hit.
@@ -148,11 +151,12 @@ fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
 
 /// Drops after routing, so that another instance gets to refuse for its own addresses whatever the
 /// order of the filter chains. A nat chain sees only first packets, and this one precedes all others.
-fn add_unassigned(table: &mut Table, version: IpVersion) {
+fn add_unassigned(table: &mut Table, config: &Config, version: IpVersion) {
     let mut chain = Chain::nat(UNASSIGNED, Hook::Postrouting, UNASSIGNED_PRIORITY);
     let pass = |condition| Rule::new().when(condition).accept();
     chain.push(pass(ct::STATUS.any_of(CtStatus::DNAT)));
     chain.push(pass(version.daddr().not_in_set(&NAMES.service_cidrs)));
+    chain.rules_mut().extend(yield_to_ipvs(config, version));
     for lookup in Lookup::both(version) {
         let own = lookup.fields().in_set(&OWN_ENDPOINT.id);
         chain.push(to_frontend(lookup).when(own).accept());

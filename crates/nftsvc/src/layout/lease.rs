@@ -18,11 +18,28 @@ pub(super) fn while_held(config: &Config) -> Rule {
     is_held.into_iter().fold(Rule::new(), Rule::when)
 }
 
-pub(crate) fn renew(config: &Config, transaction: &mut Transaction) {
+/// Lets a packet pass once the lease has lapsed, if its cluster IP is bound on the node. IPVS binds
+/// them, and takes packets only after all nat chains.
+pub(super) fn yield_to_ipvs(config: &Config, version: IpVersion) -> Option<Rule> {
+    config.lease?;
+    let lapsed = Rule::new().when(numgen::random(1).not_in_set(&NAMES.lease));
+    let to_cluster_ip = lapsed.when(version.daddr().in_set(&NAMES.cluster_ips));
+    Some(
+        to_cluster_ip
+            .when(fib::DADDR_TYPE.eq(AddrType::LOCAL))
+            .accept(),
+    )
+}
+
+/// Unless it `may_revive`, the kernel refuses it as not found if the lease has lapsed or is missing.
+pub(crate) fn renew(config: &Config, may_revive: bool, transaction: &mut Transaction) {
     for (version, timeout) in (config.versions.iter()).filter_map(|it| Some((it, config.lease?))) {
         let (table, mut set) = (Table::new(version.family(), &config.table_name), set());
         set.insert(0).timeout(timeout);
-        transaction.flush_set(&table, set.name());
+        match may_revive {
+            true => transaction.flush_set(&table, set.name()),
+            false => transaction.delete_elements(&table, &set),
+        }
         transaction.add_elements(&table, &set);
     }
 }

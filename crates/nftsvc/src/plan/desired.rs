@@ -16,7 +16,6 @@ pub(crate) struct Desired {
     pub(super) pending: Vec<usize>,
     /// Whether the embedder has asked for any change since the last commit.
     pub is_edited: bool,
-    pub renews_lease: bool,
     /// Set by `replace_all`: from then on, a Service that we were not given is removed.
     pub owns_table: bool,
 }

@@ -91,7 +91,7 @@ impl Planner {
         }
         pending.shrink_to(64);
         self.problems.extend(notes.standing.drain(..));
-        (self.desired.is_edited, self.desired.renews_lease) = (false, false);
+        self.desired.is_edited = false;
     }
 
     /// Checks a Service, and brings its claims up to date.

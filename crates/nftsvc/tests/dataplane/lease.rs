@@ -93,19 +93,58 @@ fn another_proxy_decides_once_the_lease_has_lapsed_and_without_one_we_serve_on()
 }
 
 #[test]
-fn a_renewal_is_pending_like_any_change_and_is_no_repair() {
+fn a_renewal_sends_nothing_that_is_pending_and_costs_no_full_commit() {
     testkit::isolate();
     let mut dataplane = start(config().lease(HOUR));
     lapse(&mut dataplane);
     assert_converged(&mut dataplane);
-    dataplane.renew_lease();
-    drop(dataplane.check().unwrap());
-    assert!(has_lapsed());
-
+    dataplane.set_config(config().lease(HOUR)).unwrap();
+    drop(commit(&mut dataplane));
+    nft("table ip other {}");
+    dataplane.upsert(plain(2, [1]));
+    assert!(dataplane.renew_lease().unwrap());
+    assert_eq!(owners(&open()), ["svc-1"]);
+    assert!(dataplane.repair().unwrap().is_none());
     let report = commit(&mut dataplane);
-    assert!(!report.repaired() && !report.was_full() && report.changes().is_empty());
-    assert_eq!(report.transaction().summary().elements_added(), 2);
-    assert!(commit(&mut dataplane).transaction().is_empty());
+    assert!(!report.was_full() && !report.transaction().to_string().contains("lease"));
+}
+
+#[test]
+fn before_its_first_commit_a_writer_prolongs_a_lease_but_revives_none() {
+    testkit::isolate();
+    let renews = || {
+        Dataplane::open(config().lease(2 * HOUR))
+            .unwrap()
+            .renew_lease()
+            .unwrap()
+    };
+    assert!(!renews());
+    let mut dataplane = start(config());
+    assert!(!renews());
+    dataplane.set_config(config().lease(HOUR)).unwrap();
+    drop(commit(&mut dataplane));
+    assert!(renews() && nft("list set ip6 nftsvc lease").contains("timeout 2h"));
+    lapse(&mut dataplane);
+    assert!(!renews() && has_lapsed());
+}
+
+#[test]
+fn a_cluster_ip_that_is_bound_on_the_node_is_its_own_once_the_lease_has_lapsed() {
+    testkit::isolate();
+    let network = Network::new();
+    let mut dataplane = start(config().lease(HOUR));
+    testkit::ip("address add 10.96.0.1/32 dev lo");
+    let _in_place_of_ipvs = testkit::net::listen(80);
+    let is_local = |from: &str| {
+        let home = network.home(from.parse().unwrap());
+        let to = "10.96.0.1:80".parse().unwrap();
+        home.run(|| std::net::TcpStream::connect_timeout(&to, Duration::from_secs(10)))
+            .is_ok()
+    };
+    assert_eq!(served(&network)[1].as_deref(), Some(OURS));
+    lapse(&mut dataplane);
+    assert!(is_local("192.168.1.10") && is_local(STRANGER));
+    assert_eq!(served(&network)[2].as_deref(), Some(OURS));
 }
 
 #[test]
@@ -116,8 +155,7 @@ fn a_repair_brings_the_lease_back_and_a_renewal_ends_one_without_a_timeout() {
     assert!(dataplane.repair().unwrap().unwrap().repaired() && !has_lapsed());
 
     nft("flush set ip nftsvc lease\nadd element ip nftsvc lease { 0 }");
-    dataplane.renew_lease();
-    drop(commit(&mut dataplane));
+    assert!(dataplane.renew_lease().unwrap());
     assert!(nft("list set ip nftsvc lease").contains("timeout 1h"));
 }
 
@@ -126,8 +164,7 @@ fn a_lease_comes_and_goes_without_a_trace_and_survives_a_trip_through_nft() {
     testkit::isolate();
     let mut dataplane = start(config());
     let without = listing();
-    dataplane.renew_lease();
-    assert!(commit(&mut dataplane).transaction().is_empty() && !has_lapsed());
+    assert!(!dataplane.renew_lease().unwrap() && !has_lapsed());
 
     dataplane.set_config(config().lease(HOUR)).unwrap();
     drop(commit(&mut dataplane));

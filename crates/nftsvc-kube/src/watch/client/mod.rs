@@ -77,8 +77,8 @@ impl Client {
     }
 
     /// Tells the program that the server has told us of the cluster.
-    pub fn heard(&self) {
-        self.0.server.on_heard.iter().for_each(|tell| tell());
+    pub fn heard(&self, kind: crate::Kind) {
+        self.0.server.on_heard.iter().for_each(|tell| tell(kind));
     }
 
     fn observe(&self, start: Instant, status: Option<StatusCode>) {

@@ -238,11 +238,11 @@ fn versions_that_went_back_make_every_kind_list_afresh_and_no_others_do() {
 }
 
 #[test]
-fn only_lists_watches_and_events_count_as_hearing_from_the_server() {
+fn only_lists_and_events_count_as_hearing_from_the_server() {
     run(async {
         let count = Arc::new(AtomicUsize::new(0));
         let counter = count.clone();
-        let hear = move || _ = counter.fetch_add(1, Relaxed);
+        let hear = move |_| _ = counter.fetch_add(1, Relaxed);
         let mut bench = Bench::with("", |server| server.on_heard(hear)).await;
         for status in [200, 401, 429] {
             bench.call("services").await.answer(status, "<html>");
@@ -254,6 +254,6 @@ fn only_lists_watches_and_events_count_as_hearing_from_the_server() {
         watch.event("BOOKMARK", r#"{"metadata":{"resourceVersion":"8"}}"#);
         watch.event("ERROR", r#"{"code":500}"#);
         bench.call("services").await;
-        assert_eq!(count.load(Relaxed), 3);
+        assert_eq!(count.load(Relaxed), 2);
     });
 }
