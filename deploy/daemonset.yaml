@@ -1,4 +1,4 @@
-# Reads kubeadm's ConfigMap, kube-proxy. Put your own image in both places. See docs/kube-proxy.md.
+# deploy/render made this from the chart. docs/install.md says how to use it.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -8,6 +8,13 @@ metadata:
     k8s-app: nftsvc
 spec:
   minReadySeconds: 5
+  # The new pod starts beside the old one, and takes its ports when it stops. So the pod declares no port:
+  # the scheduler would keep the two apart.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
   selector:
     matchLabels:
       k8s-app: nftsvc
@@ -17,16 +24,17 @@ spec:
         k8s-app: nftsvc
     spec:
       serviceAccountName: nftsvc
-      priorityClassName: system-node-critical
       hostNetwork: true
-      nodeSelector:
-        kubernetes.io/os: linux
+      priorityClassName: "system-node-critical"
       tolerations:
         - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
       initContainers:
-        # Only the conntrack settings need more than NET_ADMIN.
+        # Only the conntrack settings need every privilege.
         - name: settings
-          image: localhost/nftsvc:0.1.0
+          image: "localhost/nftsvc:0.1.0"
+          imagePullPolicy: IfNotPresent
           command: [/usr/local/bin/nftsvc, run, --config=/var/lib/kube-proxy/config.conf, --init-only]
           securityContext:
             privileged: true
@@ -35,20 +43,43 @@ spec:
               mountPath: /var/lib/kube-proxy
       containers:
         - name: nftsvc
-          image: localhost/nftsvc:0.1.0
-          command: [/usr/local/bin/nftsvc, run, --config=/var/lib/kube-proxy/config.conf, --hostname-override=$(NODE_NAME)]
+          image: "localhost/nftsvc:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - /usr/local/bin/nftsvc
+            - run
+            - --config=/var/lib/kube-proxy/config.conf
+            - --hostname-override=$(NODE_NAME)
+            - --ready-file=/dev/shm/ready
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-          # A rollout goes on to the next node only once this one follows the cluster.
+          # A rollout goes on only once this pod follows the cluster. A request for /readyz cannot tell,
+          # because the proxy that it replaces still has the port.
+          startupProbe:
+            exec:
+              command: [/usr/local/bin/nftsvc, ready, /dev/shm/ready]
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 600
+          # With a wrong port here the rollout stops, before the next probe can restart every node's daemon.
           readinessProbe:
             httpGet:
-              host: 127.0.0.1
+              host: "127.0.0.1"
               port: 10256
-              path: /readyz
+              path: /livez
+            timeoutSeconds: 5
             periodSeconds: 2
+          livenessProbe:
+            httpGet:
+              host: "127.0.0.1"
+              port: 10256
+              path: /livez
+            timeoutSeconds: 5
+            periodSeconds: 10
+            failureThreshold: 6
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

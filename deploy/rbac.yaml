@@ -1,3 +1,4 @@
+# deploy/render made this from the chart. docs/install.md says how to use it.
 # All that nftsvc asks of the API server. kube-proxy's role, system:node-proxier, covers it.
 apiVersion: v1
 kind: ServiceAccount

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 from netlab import Json
@@ -21,9 +22,10 @@ COLLECTIONS = {
     "ClusterRoleBinding": "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings",
     "DaemonSet": "/apis/apps/v1/namespaces/kube-system/daemonsets",
 }
-# Gives a folder what a container has: /proc with its settings read-only, and a root that is too.
+# Gives a folder what a container has: /proc with its settings read-only, and a root that is too but for /dev/shm.
 CONTAINER = """
-mount --bind "$0" "$0" && mount -t proc proc "$0/proc" && mount --bind -o ro "$0/proc/sys" "$0/proc/sys" &&
+mount --bind "$0" "$0" && mount --bind "$0/dev/shm" "$0/dev/shm" &&
+mount -t proc proc "$0/proc" && mount --bind -o ro "$0/proc/sys" "$0/proc/sys" &&
 mount -o remount,bind,ro "$0" && exec python3 -c '
 import ctypes, os, sys
 os.chroot(sys.argv[1])
@@ -41,24 +43,16 @@ async def request(node: Node, method: str, path: str, body: Json | str | None = 
     return await asyncio.to_thread(node.cluster.api.request, method, path, body)
 
 
-def passes(node: Node, probe: Json) -> bool:
-    """Whether it is the probe that a daemon passes only once it has synced, and this one does."""
-    get = probe["httpGet"]
-    return bool(get["path"] == "/readyz" and node.get(get["port"], get["path"], get["host"])[0] == 200)
-
-
 class Container:
     """The image's files, and what a kubelet adds to them. The first volume has `files`."""
 
     def __init__(self, node: Node, spec: Json, files: dict[str, str]) -> None:
         self.node, self.root = node, node.folder / "root"
         self.command = [word.replace("$(NODE_NAME)", plan.NODE_NAME) for word in spec["command"]]
-        volume, binary = self.root / spec["volumeMounts"][0]["mountPath"][1:], self.root / "usr/local/bin/nftsvc"
-        for folder in (self.root / SECRETS, volume, binary.parent, self.root / "proc", self.root / "etc"):
+        volume = self.root / spec["volumeMounts"][0]["mountPath"][1:]
+        for folder in (self.root / SECRETS, volume, self.root / "proc", self.root / "dev/shm"):
             folder.mkdir(parents=True)
-        shutil.copy(os.environ["NFTSVC_STATIC"], binary)
-        target, link = re.findall(r"ln -s (\S+) /image/(\S+)", (DEPLOY / "Containerfile").read_text())[0]
-        (self.root / link).symlink_to(target)
+        subprocess.run([DEPLOY / "image-files", os.environ["NFTSVC_STATIC"], self.root], check=True)
         shutil.copy(node.cluster.kubeconfig.with_name("apiserver.crt"), self.root / SECRETS / "ca.crt")
         (self.root / SECRETS / "namespace").write_text("kube-system")
         (self.root / "etc/hosts").write_text(f"{plan.API_ADDRESS} kubernetes\n")
@@ -68,6 +62,12 @@ class Container:
     async def issue_token(self, account: str) -> None:
         answer = await request(self.node, "POST", f"{ACCOUNTS}/{account}/token", {"spec": {}})
         (self.root / SECRETS / "token").write_text(answer["status"]["token"])
+
+    def passes(self, probe: Json) -> bool:
+        if "exec" in probe:
+            return self.node.space.run("chroot", str(self.root), *probe["exec"]["command"]).returncode == 0
+        get = probe["httpGet"]
+        return self.node.get(get["port"], get["path"], get["host"])[0] == 200
 
     def start(self, capabilities: list[str]) -> Proxy:
         added = " ".join(CAPABILITIES[name] for name in capabilities)
@@ -92,12 +92,13 @@ async def test_the_daemonset_works_in_an_empty_root_with_its_own_permissions(nod
     prepare = 'mount -t proc proc "$0/proc" && exec chroot "$0" "$@"'
     await node.run("unshare", "--mount", "--pid", "--fork", "sh", "-c", prepare, str(container.root), *init["command"])
     await container.issue_token(pod["serviceAccountName"])
+    assert not container.passes(spec["startupProbe"])
     proxy = container.start(spec["securityContext"]["capabilities"]["add"])
     await node.reaches("exta", "primary:30080", "r1:8080/masq")
     await node.declare("endpoints web r2 ports=8080/tcp")
     await node.reaches("l1", "vip10:80", "r2:8080/client")
     await eventually(lambda: [v for k, v in node.metrics().items() if k.startswith("rest_client_requests")], [8])
-    assert passes(node, spec["readinessProbe"])
+    assert all(container.passes(spec[probe]) for probe in ("startupProbe", "readinessProbe", "livenessProbe"))
     assert not re.search("WARN|ERROR", proxy.log())
 
     # A new account makes the old token worthless.
@@ -113,7 +114,7 @@ async def test_the_daemonset_works_in_an_empty_root_with_its_own_permissions(nod
     await proxy.says("the rules stay in place")
 
 
-async def test_the_manuals_patch_works_with_what_kubeadm_installs(node: Node) -> None:
+async def test_the_image_works_with_what_kubeadm_installs(node: Node) -> None:
     documents = [
         {
             "kind": "InitConfiguration",
@@ -134,11 +135,8 @@ async def test_the_manuals_patch_works_with_what_kubeadm_installs(node: Node) ->
 
     pod = (await request(node, "GET", COLLECTIONS["DaemonSet"] + "/kube-proxy"))["spec"]["template"]["spec"]
     files = (await request(node, "GET", "/api/v1/namespaces/kube-system/configmaps/kube-proxy"))["data"]
-    manual = (DEPLOY.parent / "docs/kube-proxy.md").read_text()
-    patch = json.loads(re.findall("--patch '([^']*)'", manual)[0])
-    (spec,), (changes,) = pod["containers"], patch["spec"]["template"]["spec"]["containers"]
-    assert changes["name"] == spec["name"]
-    container = Container(node, spec | changes, files)
+    (spec,) = pod["containers"]
+    container = Container(node, spec, files)
     await container.issue_token(pod["serviceAccountName"])
     # Its pod is privileged, but kubeadm's conntrack limit is the whole machine's and must not be set.
     proxy = container.start(["NET_ADMIN"])
@@ -146,7 +144,6 @@ async def test_the_manuals_patch_works_with_what_kubeadm_installs(node: Node) ->
     await node.declare("endpoints web r2 ports=8080/tcp")
     await node.reaches("l1", "vip10:80", "r2:8080/client")
     assert await node.outcomes("l1", "vip20:80") == {"dropped"}
-    assert [node.get(10256, "/healthz")[0], node.get(10249, "/metrics")[0]] == [200, 200]
-    assert passes(node, changes["readinessProbe"])
+    assert [node.get(*page)[0] for page in ((10256, "/healthz"), (10256, "/readyz"), (10249, "/metrics"))] == [200] * 3
     complaints = re.findall("(?:WARN|ERROR) (.*)", proxy.log())
     assert [line for line in complaints if not re.match("unlike in iptables mode|.*cannot set /", line)] == []

@@ -1,0 +1,142 @@
+{{- if not .Values.cleanup.enabled }}
+{{- $config := printf "--config=/var/lib/kube-proxy/%s" .Values.configMap.key }}
+{{- $socketLB := .Values.socketLB }}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- with .Values.config }}
+{{- $_ := set $annotations "nftsvc/config-checksum" (toYaml . | sha256sum) }}
+{{- end }}
+{{- $nodes := deepCopy .Values.nodeSelector }}
+{{- if .Values.trial }}
+{{- $_ := set $nodes "nftsvc/trial" "true" }}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: nftsvc
+  namespace: {{ .Release.Namespace }}
+  labels:
+    k8s-app: nftsvc
+spec:
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  # The new pod starts beside the old one, and takes its ports when it stops. So the pod declares no port:
+  # the scheduler would keep the two apart.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: {{ .Values.maxSurge }}
+      maxUnavailable: 0
+  selector:
+    matchLabels:
+      k8s-app: nftsvc
+  template:
+    metadata:
+      labels:
+        k8s-app: nftsvc
+      {{- with $annotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: nftsvc
+      {{- include "nftsvc.onTheNode" . | nindent 6 }}
+      nodeSelector:
+        {{- toYaml $nodes | nindent 8 }}
+      {{- with .Values.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      initContainers:
+        # Only the conntrack settings need every privilege.
+        - name: settings
+          {{- include "nftsvc.image" . | nindent 10 }}
+          command: [/usr/local/bin/nftsvc, run, {{ $config }}, --init-only]
+          securityContext:
+            privileged: true
+          volumeMounts:
+            - name: config
+              mountPath: /var/lib/kube-proxy
+      containers:
+        - name: nftsvc
+          {{- include "nftsvc.image" . | nindent 10 }}
+          command:
+            - /usr/local/bin/nftsvc
+            - run
+            - {{ $config }}
+            - --hostname-override=$(NODE_NAME)
+            - --ready-file=/dev/shm/ready
+            {{- with .Values.apiServer }}
+            - --master={{ . }}
+            {{- end }}
+            {{- if $socketLB.enabled }}
+            - --socket-lb=/host/cgroup
+            {{- if $socketLB.pods }}
+            - --socket-lb-pods
+            {{- end }}
+            {{- if $socketLB.localhost }}
+            - --socket-lb-localhost
+            {{- end }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          # A rollout goes on only once this pod follows the cluster. A request for /readyz cannot tell,
+          # because the proxy that it replaces still has the port.
+          startupProbe:
+            exec:
+              command: [/usr/local/bin/nftsvc, ready, /dev/shm/ready]
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 600
+          # With a wrong port here the rollout stops, before the next probe can restart every node's daemon.
+          readinessProbe:
+            {{- include "nftsvc.livez" . | nindent 12 }}
+            periodSeconds: 2
+          livenessProbe:
+            {{- include "nftsvc.livez" . | nindent 12 }}
+            periodSeconds: 10
+            failureThreshold: 6
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN{{ if $socketLB.enabled }}, BPF{{ end }}]
+            {{- if $socketLB.enabled }}
+            # The runtimes' default profiles forbid writing to /sys/fs/bpf.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+            {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            - name: config
+              mountPath: /var/lib/kube-proxy
+            {{- if $socketLB.enabled }}
+            - name: bpf
+              mountPath: /sys/fs/bpf
+            - name: cgroup
+              mountPath: /host/cgroup
+              readOnly: true
+            {{- end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ if .Values.config }}nftsvc{{ else }}{{ .Values.configMap.name }}{{ end }}
+        {{- if $socketLB.enabled }}
+        - name: bpf
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: cgroup
+          hostPath:
+            path: {{ $socketLB.cgroup }}
+            type: Directory
+        {{- end }}
+{{- end }}
