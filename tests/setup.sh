@@ -2,11 +2,14 @@
 #
 # Debian packages go through apt (and sudo, if not root), Python tools into target/venv, and the
 # Kubernetes servers into ~/.cache/nftsvc, unless K8S_BIN names a folder that has them. cargo-deny,
-# cargo-semver-checks and what compiles the eBPF programs go there too.
+# cargo-semver-checks, what compiles the eBPF programs and what the cluster stage runs go there too.
 
 DEBIAN_PACKAGES=(build-essential ca-certificates conntrack iproute2 iptables nftables python3-venv)
 PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0)
 KUBERNETES=(etcd kubernetes-server=1.34.3 kubernetes-node=1.34.3)
+CLUSTER_TOOLS=(kubernetes-client=1.34.3 kubernetes-helm=4.2.0 coredns=1.8.4 buildah=1.43.0)
+# buildah does not start without netavark.
+CONTAINER_RUNTIME=(containerd runc containernetworking-plugins netavark)
 CARGO_DENY=0.19.0
 SEMVER_CHECKS=0.51.0
 RATTLER=py-rattler==0.28.0
@@ -23,12 +26,18 @@ is_installed() {
     dpkg-query --show --showformat '${db:Status-Status}\n' "$1" 2>/dev/null | grep -x installed >/dev/null
 }
 
+apt_as_root() {
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    "${apt[@]}" "$@"
+}
+
 install_debian_packages() {
     if ! command -v apt-get >/dev/null; then
         echo "$0: no apt-get, so these must be there already: ${DEBIAN_PACKAGES[*]} libclang" >&2
         return
     fi
-    local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+    local package missing=()
     for package in "${DEBIAN_PACKAGES[@]}"; do
         is_installed "$package" || missing+=("$package")
     done
@@ -36,9 +45,8 @@ install_debian_packages() {
     is_installed 'libclang1-*' && is_installed 'libclang-common-*-dev' || missing+=(libclang-dev)
     ((${#missing[@]})) || return 0
     echo "Installing ${missing[*]}"
-    ((EUID == 0)) || apt=(sudo "${apt[@]}")
-    "${apt[@]}" update
-    "${apt[@]}" install --yes --no-install-recommends "${missing[@]}"
+    apt_as_root update
+    apt_as_root install --yes --no-install-recommends "${missing[@]}"
 }
 
 install_rust_tools() {
@@ -86,6 +94,28 @@ install_kubernetes() {
     local home=$CACHE/k8s-${KUBERNETES[-1]#*=}
     install_from_conda "$home" "${KUBERNETES[@]}"
     K8S_BIN=$home/bin
+}
+
+# Unpacked, because installing containerd would start it as a service of the machine.
+unpack_container_runtime() {
+    local home=$1 archive
+    [[ ! -e $home/complete ]] || return 0
+    echo "Unpacking ${CONTAINER_RUNTIME[*]} into $home"
+    rm -rf "$home"
+    mkdir -p "$home"
+    apt_as_root update
+    (cd "$home" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${CONTAINER_RUNTIME[@]}")
+    for archive in "$home"/*.deb; do dpkg-deb --extract "$archive" "$home"; done
+    rm "$home"/*.deb
+    touch "$home/complete"
+}
+
+install_cluster_tools() {
+    local versions
+    printf -v versions -- '-%s' "${CLUSTER_TOOLS[@]#*=}"
+    install_from_conda "$CACHE/cluster$versions" "${CLUSTER_TOOLS[@]}"
+    export CLUSTER_BIN=$CACHE/cluster$versions/bin RUNTIME_ROOT=$CACHE/container-runtime
+    unpack_container_runtime "$RUNTIME_ROOT"
 }
 
 install_cargo_deny() {

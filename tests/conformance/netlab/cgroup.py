@@ -29,7 +29,7 @@ while (order := socket.recv_fds(lab, 2, 1))[0]:
 """
 
 
-def _own_cgroup() -> Path:
+def own_cgroup() -> Path:
     mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
     roots = [fields[1] for fields in mounts if fields[2] == "cgroup2"]
     own = [line[3:] for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::")]
@@ -39,11 +39,11 @@ def _own_cgroup() -> Path:
 
 
 class Cgroup:
-    """A new cgroup below the lab's own, and a supply of sockets that belong to it."""
+    """A new cgroup below `parent` or the lab's own, and a supply of sockets that belong to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, parent: Path | None = None) -> None:
         try:
-            self.path = Path(mkdtemp(prefix="lab-", dir=_own_cgroup()))
+            self.path = Path(mkdtemp(prefix="lab-", dir=parent or own_cgroup()))
         except OSError as error:
             raise LabError(f"cannot make a cgroup: {error.strerror}; --cgroup needs real root") from error
         self._channel, theirs = socket.socketpair()
