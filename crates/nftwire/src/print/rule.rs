@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter, from_fn};
 
 use super::value::range;
 use super::{comment, duration, flag_names, name, optional, quoted, separated};
-use crate::expr::{Base, Checksum, Expression, Header, Match};
+use crate::expr::{Base, Checksum, Expr, Expression, Field, Header, Match, Operand};
 use crate::model::{
     Content, Context, Family, Link, LocalNames, Log, LogLevel, Nat, NatKind, Needs, ObjectKind,
     Reject, Rule, SetRef, Sets, Span, Statement, Update, UpdateKind, Verdict,
@@ -67,20 +67,38 @@ impl<'a> Printer<'a> {
                 _ => {}
             }
             let (mut context, mut inexact) = (Context::default(), false);
+            let mut listed_types = None;
             for (index, statement) in rule.statements().iter().enumerate() {
                 if index > 0 {
                     f.write_str(" ")?;
                 }
                 let needs = Needs::of(statement);
-                if let Some(test) = self.network_test(statement, context, needs) {
-                    write!(f, "{test} ")?;
+                let network_test = self.network_test(statement, context, needs);
+                // Once `nft` knows the network header, it refuses to imply a tag.
+                if needs.link == Link::Tagged
+                    && context.link < Link::Tagged
+                    && (context.network.is_some() || network_test.is_some())
+                {
+                    f.write_str("ether type vlan ")?;
                 }
+                optional("", network_test, " ").fmt(f)?;
                 let unproved = needs.transport.filter(|_| {
                     context.transport.is_none() && wants_protocol_first(statement, self.sets)
                 });
                 if let Some(protocol) = unproved.map(Proto::from) {
                     write!(f, "meta l4proto {protocol} ")?;
                 }
+                // After a test for several types of message, `nft` implies no narrower one.
+                if let Some(field) = listed_types
+                    && !context.messages.are_among(needs.messages)
+                {
+                    write!(
+                        f,
+                        "{} ",
+                        Expr::<u8>::new(Expression::Field(field)).eq(needs.messages.types())
+                    )?;
+                }
+                listed_types = listed_types.or(lists_message_types(statement));
                 self.statement(f, statement)?;
                 context.pass(statement, needs);
                 inexact |= rule
@@ -102,7 +120,7 @@ impl<'a> Printer<'a> {
     fn network_test(self, statement: &Statement, context: Context, needs: Needs) -> Option<Match> {
         let family = self
             .family
-            .filter(|family| matches!(family, Family::Bridge | Family::Netdev))?;
+            .filter(|family| matches!(family, Family::Bridge | Family::Netdev | Family::Inet))?;
         let mut reads_ip = false;
         statement.walk(&mut |expression| {
             reads_ip |= matches!(expression, Expression::Field(field) if matches!(field.header(), Some(Header::Ip | Header::Ip6)))
@@ -334,6 +352,18 @@ impl<'a> Printer<'a> {
             Some(Family::Ip6) => write!(f, "reject with icmpv6 {v6}"),
             _ => write!(f, "reject with icmpx {both}"),
         }
+    }
+}
+
+/// The type field of ICMP or ICMPv6, if the statement looks it up in a set.
+fn lists_message_types(statement: &Statement) -> Option<Field> {
+    match *statement {
+        Statement::Match(Match {
+            expression: Expression::Field(field),
+            operand: Operand::Set(_),
+            ..
+        }) if field == Field::ICMP_TYPE || field == Field::ICMPV6_TYPE => Some(field),
+        _ => None,
     }
 }
 

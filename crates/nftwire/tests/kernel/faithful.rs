@@ -230,3 +230,41 @@ fn a_rule_whose_tests_contradict_each_other_is_kept_as_it_is() {
     kernel.reconcile(&table).unwrap();
     assert_eq!(bytecode(), expected);
 }
+
+/// Has `nft` load the rules, and then their printed text, which must give the same expressions.
+#[track_caller]
+fn assert_text_is_exact(family: &str, rules: &[&str]) {
+    let mut kernel = connect();
+    for rule in rules {
+        nft(&format!(
+            "flush ruleset\ntable {family} t {{ chain c {{ {rule}; }}; }}"
+        ));
+        let (expected, table) = (bytecode(), kernel.ruleset().unwrap().remove(0));
+        nft(&format!("flush ruleset\n{table}"));
+        assert_eq!(bytecode(), expected, "{table}");
+    }
+}
+
+#[test]
+fn the_text_spells_out_the_tests_that_nft_would_not_imply() {
+    for family in ["bridge", "netdev"] {
+        assert_text_is_exact(
+            family,
+            &[
+                "ip saddr 10.0.0.1 ether type vlan vlan id 5",
+                "meta protocol ip6 udp dport 53 ether type vlan vlan id 5",
+                "ether type vlan meta protocol arp vlan id . arp saddr ip { 5 . 10.0.0.1 }",
+                "ether type vlan meta protocol ip ip saddr . vlan id { 10.0.0.1 . 5 }",
+            ],
+        );
+    }
+    assert_text_is_exact(
+        "inet",
+        &[
+            "ether saddr 02:00:00:00:00:01 meta nfproto ipv4 ip ttl 1",
+            "vlan id 4 meta nfproto ipv6 ip6 saddr ::1",
+            "icmp type { 0, 3, 8 } icmp type { 0, 8 } icmp id 1",
+            "icmpv6 type { 1, 2 } icmpv6 type 2 icmpv6 mtu 1280",
+        ],
+    );
+}
