@@ -62,6 +62,7 @@ impl<'a> Printer<'a> {
             Expression::Constant(constant) => match types.first().copied() {
                 // Outside a condition, `nft` takes names such as `icmp` for the start of a field.
                 Some(DataType::PROTO | DataType::ETHER_TYPE) => number(constant).fmt(f),
+                Some(DataType::CT_LABEL) => value(constant, Some(DataType::CT_LABEL)).fmt(f),
                 found => self
                     .names
                     .or(constant, found, joined(constant, found, ","))

@@ -268,3 +268,8 @@ fn the_text_spells_out_the_tests_that_nft_would_not_imply() {
         ],
     );
 }
+
+#[test]
+fn several_labels_are_set_in_words_that_nft_loads() {
+    assert_text_is_exact("inet", &["ct label set 3 | 100"]);
+}
