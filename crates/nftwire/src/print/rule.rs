@@ -99,7 +99,13 @@ impl<'a> Printer<'a> {
                     )?;
                 }
                 listed_types = listed_types.or(lists_message_types(statement));
-                self.statement(f, statement)?;
+                match statement {
+                    // `nft` wants `tproxy` to repeat an IP version that the rule has tested for.
+                    Statement::Nat(nat) if nat.kind == NatKind::Tproxy => {
+                        self.nat(f, nat, context.version())?
+                    }
+                    _ => self.statement(f, statement)?,
+                }
                 context.pass(statement, needs);
                 inexact |= rule
                     .origin
@@ -150,7 +156,7 @@ impl<'a> Printer<'a> {
                 )
             }
             Statement::Update(update) => self.update(f, update),
-            Statement::Nat(nat) => self.nat(f, nat),
+            Statement::Nat(nat) => self.nat(f, nat, None),
             Statement::Reject(answer) => self.reject(f, *answer),
             Statement::Counter(counter) if counter.0.packets == 0 && counter.0.bytes == 0 => {
                 f.write_str("counter")
@@ -265,7 +271,7 @@ impl<'a> Printer<'a> {
         )
     }
 
-    fn nat(self, f: &mut Formatter<'_>, nat: &Nat) -> fmt::Result {
+    fn nat(self, f: &mut Formatter<'_>, nat: &Nat, tested: Option<IpVersion>) -> fmt::Result {
         f.write_str(match nat.kind {
             NatKind::Snat => "snat",
             NatKind::Dnat => "dnat",
@@ -273,7 +279,7 @@ impl<'a> Printer<'a> {
             NatKind::Redirect => "redirect",
             NatKind::Tproxy => "tproxy",
         })?;
-        let version = nat.version(self.sets);
+        let version = nat.version(self.sets).or(tested);
         let mapped = nat
             .address
             .as_ref()

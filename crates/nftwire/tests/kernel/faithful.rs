@@ -273,3 +273,22 @@ fn the_text_spells_out_the_tests_that_nft_would_not_imply() {
 fn several_labels_are_set_in_words_that_nft_loads() {
     assert_text_is_exact("inet", &["ct label set 3 | 100"]);
 }
+
+#[test]
+fn tproxy_to_a_port_names_the_version_that_its_rule_tests_for() {
+    let (_kernel, mut table) = (connect(), Table::new(Family::Inet, "t"));
+    let chain = table.add_chain(Chain::new("c"));
+    for address in [ip::DADDR.eq(v4("10.0.0.1")), ip6::DADDR.eq(v6("::1"))] {
+        table[&chain].push(when(address).when(tcp::DPORT.eq(80)).tproxy(15001));
+    }
+    nft(&table.to_string());
+    let listed = nft("list ruleset");
+    assert!(
+        listed.contains("10.0.0.1 tcp dport 80 tproxy ip to :15001"),
+        "{listed}"
+    );
+    assert!(
+        listed.contains("::1 tcp dport 80 tproxy ip6 to :15001"),
+        "{listed}"
+    );
+}
