@@ -78,6 +78,11 @@ impl<'a> Printer<'a> {
                     u32::from(*len) * 8
                 )
             }
+            // Anywhere but in a comparison, `nft` takes `oif` for the interface, and `exists` for 1.
+            Expression::Fib(fib) if fib.flags & Fib::PRESENT != 0 => {
+                let text = fib.interface().0.to_string();
+                write!(f, "{} check", text.trim_end_matches(" oif"))
+            }
             Expression::Fib(_) | Expression::Numgen { .. } | Expression::Instruction(_) => {
                 expression
                     .call()
@@ -210,6 +215,11 @@ impl<'a> Printer<'a> {
         }
         match operand {
             Operand::Set(set) => self.key(expression, set).fmt(f)?,
+            Operand::Value(_)
+                if let (Expression::Fib(_), Some(call)) = (expression, expression.call()) =>
+            {
+                self.call(f, call, &[])?
+            }
             _ => self.write(f, expression, &[])?,
         }
         // Without a sign, flags would mean "any of", and a number could continue the expression.

@@ -292,3 +292,14 @@ fn tproxy_to_a_port_names_the_version_that_its_rule_tests_for() {
         "{listed}"
     );
 }
+
+#[test]
+fn a_route_check_as_a_key_does_not_print_as_the_interface() {
+    let routed = fib::daddr().iif().exists();
+    let verdicts = [(false, Verdict::Drop), (true, Verdict::Accept)];
+    assert_eq!(
+        always().vmap_of(&routed, verdicts).to_string(),
+        "fib daddr . iif check vmap { missing : drop, exists : accept }"
+    );
+    assert_eq!(routed.eq(true).to_string(), "fib daddr . iif oif exists");
+}
