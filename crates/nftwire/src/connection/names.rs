@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::os::unix::fs::DirEntryExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -97,9 +97,15 @@ impl Connection {
             .map_err(|error| Error::os("list the interfaces", error))
     }
 
-    /// Has the rules and sets of a table that was just read remember the names. A table that needs
-    /// none costs no look-up.
-    pub(super) fn with_names(&self, mut table: Table) -> Result<Table> {
+    /// Has a table print its interfaces and cgroups by the names that they have now, as one that was
+    /// read does. Call it on a finished table before you save its text: `nft` does not load a
+    /// cgroup's number, and an index stands for another interface after a reboot. A table that needs
+    /// no name costs no look-up.
+    ///
+    /// # Errors
+    ///
+    /// If the interfaces cannot be listed. What cannot be seen keeps its number.
+    pub fn with_names(&self, mut table: Table) -> Result<Table> {
         let mut wanted = Wanted::default();
         table.sets().for_each(|set| wanted.add_set(set));
         table
@@ -146,6 +152,12 @@ fn add_cgroups(names: &mut HashMap<(DataType, u64), String>) {
             .exists()
     };
     let mut waiting = Vec::from_iter(["", "unified/"].into_iter().find(is_v2).map(String::from));
+    if let Some(root) = waiting.first()
+        && let Ok(found) = fs::metadata(Path::new(CGROUPS).join(root))
+    {
+        let path = root.strip_suffix('/').unwrap_or("/");
+        names.insert((DataType::CGROUP, found.ino()), path.into());
+    }
     while let Some(parent) = waiting.pop() {
         for entry in fs::read_dir(Path::new(CGROUPS).join(&parent))
             .into_iter()

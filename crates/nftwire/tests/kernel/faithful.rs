@@ -303,3 +303,28 @@ fn a_route_check_as_a_key_does_not_print_as_the_interface() {
     );
     assert_eq!(routed.eq(true).to_string(), "fib daddr . iif oif exists");
 }
+
+#[test]
+fn a_table_that_was_built_can_print_with_names() {
+    testkit::cgroup::test(|own| {
+        let mut kernel = Connection::open().unwrap();
+        let is_cgroup = |path: &&std::path::Path| path.join("cgroup.procs").exists();
+        let ids = own
+            .ancestors()
+            .filter(is_cgroup)
+            .map(|it| it.metadata().unwrap().ino());
+        let mut table = Table::new(Family::Inet, "t");
+        let chain = table.add_chain(Chain::new("c"));
+        // From the root down.
+        for (level, id) in (0..).zip(Vec::from_iter(ids).into_iter().rev()) {
+            table[&chain].push(when(socket::cgroup(level).eq(id)).when(meta::OIF.eq(1)));
+        }
+        let named = kernel.with_names(table.clone()).unwrap();
+        assert!(
+            named == table && named.to_string().contains("oif \"lo\""),
+            "{named}"
+        );
+        nft(&named.to_string());
+        assert!(read(&mut kernel, &table) == table);
+    });
+}
