@@ -234,9 +234,11 @@ impl<'a> Diff<'a> {
             queue.push(Action::DeleteSet(old.name.clone()));
         }
         for (key, old) in &current.objects {
-            if !desired.objects.contains_key(key) && !self.is_borrowed(old)
-                || self.objects.contains(old.name())
-            {
+            let goes = match desired.objects.contains_key(key) {
+                true => self.objects.contains(old.name()),
+                false => !self.is_borrowed(old),
+            };
+            if goes {
                 queue.push(Action::DeleteObject(old.kind, old.name.clone()));
             }
         }

@@ -200,3 +200,19 @@ fn changes_and_deletes(connection: &mut Connection) {
 fn the_ruleset_in_memory_has_flowtables() {
     changes_and_deletes(&mut Connection::in_memory(&memory::Ruleset::new()));
 }
+
+#[test]
+fn a_borrowed_flowtable_stays_when_an_object_of_its_name_is_replaced() {
+    let with_quota = |bytes| {
+        let mut table = fast_path(Flowtable::new(["eth0"]));
+        table.add_named(Object::quota("quick", nftwire::Quota::until(bytes)));
+        table
+    };
+    let (current, mut desired) = (with_quota(1), with_quota(2));
+    desired.remove_object(ObjectKind::FLOWTABLE, "quick");
+    let changes = plan(Some(&current), &desired).to_string();
+    assert!(
+        changes.contains("delete quota") && !changes.contains("delete flowtable"),
+        "{changes}"
+    );
+}
