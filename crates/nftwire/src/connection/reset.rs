@@ -19,7 +19,8 @@ impl Connection {
     }
 
     /// Zeroes the counters and quotas in the rules of a chain, and returns what the first counter of
-    /// each rule had seen. Rules without one are left out. Needs Linux 6.2.
+    /// each rule had seen. Rules without one are left out, and the rules of anonymous chains keep
+    /// their counts. Needs Linux 6.2.
     ///
     /// # Errors
     ///
