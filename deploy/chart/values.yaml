@@ -32,7 +32,8 @@ health:
   port: 10256
 # A rollout starts the new pod beside the old one, and stops the old one when the new has been ready this long.
 minReadySeconds: 5
-# On how many nodes at a time: a number, or a share such as 10%.
+# On how many nodes at a time: a number, or a share such as 10%. With anything but 1, minReadySeconds
+# is 0: Kubernetes can leave a rollout unfinished that has both.
 maxSurge: 1
 
 # These two need the Prometheus operator, and a metricsBindAddress that it can reach, such as 0.0.0.0:10249.

@@ -1,5 +1,5 @@
 # deploy/render made this from the chart. docs/install.md says how to use it.
-# Removes our tables and socket programs from every node. Apply it once another proxy serves there.
+# Removes our tables and socket programs from every node. Apply it once another proxy has its rules there.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

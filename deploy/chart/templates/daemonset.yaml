@@ -17,7 +17,8 @@ metadata:
   labels:
     k8s-app: nftsvc
 spec:
-  minReadySeconds: {{ .Values.minReadySeconds }}
+  {{- /* The controller keeps one timer for all pods that wait. With several, the last can wait for ever. */}}
+  minReadySeconds: {{ if eq (toString .Values.maxSurge) "1" }}{{ .Values.minReadySeconds }}{{ else }}0{{ end }}
   # The new pod starts beside the old one, and takes its ports when it stops. So the pod declares no port:
   # the scheduler would keep the two apart.
   updateStrategy:

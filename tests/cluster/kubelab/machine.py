@@ -12,7 +12,7 @@ from netlab.process import Process
 
 from . import HOME
 
-_COMMAND_SECONDS = 180  # it bounds only how long a failure takes
+_COMMAND_SECONDS = 120  # it bounds only how long a failure takes
 
 
 def isolate() -> None:

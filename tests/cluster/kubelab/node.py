@@ -119,9 +119,13 @@ class Node:
     def rules(self) -> set[str]:
         """Who has something in the node's kernel: `kube-proxy`, `nftsvc` and its `programs`."""
         pins = Path(f"/proc/{self.pid_of('kubelet')}/root/sys/fs/bpf/nftsvc")
-        chains = self.run("nft", "list", "chains")
-        found = {"kube-proxy": "KUBE-SVC-" in chains, "nftsvc": " nftsvc {" in chains, "programs": any(pins.glob("*"))}
-        return {name for name, is_there in found.items() if is_there}
+        found = {"programs"} if any(pins.glob("*")) else set()
+        listings = [self.run("nft", "list", "chains", family) for family in ("ip", "ip6")]
+        for proxy, sign in (("kube-proxy", "KUBE-SVC-"), ("nftsvc", " nftsvc {")):
+            # kube-proxy writes one IP version after the other.
+            if count := sum(sign in chains for chains in listings):
+                found.add(proxy if count == len(listings) else f"half of {proxy}")
+        return found
 
 
 def _read(path: Path) -> str:

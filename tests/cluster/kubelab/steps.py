@@ -16,7 +16,7 @@ from netlab.addresses import API_ADDRESS, CLUSTER_CIDR, FAMILIES
 from netlab.api import PORT
 
 from . import CHECKOUT
-from .addresses import EAST, EAST_NODE_PORT
+from .addresses import EAST, EAST_NODE_PORT, OUTSIDE
 from .client import Client
 from .images import NEXT_IMAGE
 from .node import Node
@@ -40,7 +40,12 @@ async def a_trial_takes_one_node_and_restarts_no_other(operator: Operator) -> No
     await cluster.runs("nftsvc", [first])
     await operator.has_rules(OURS, THEIRS, THEIRS)
     assert (await cluster.containers("kube-proxy")).items() < before.items()
-    assert "default/web" in await operator.follow("status")
+    # A warning of `doctor` would be an exit status.
+    seen = await operator.follow("inspect")
+    assert "table nftsvc: " in seen
+    assert re.search(rf"default/east +tcp +{OUTSIDE[4]}:\d+ +{first.addresses[4]}:{EAST_NODE_PORT} ", seen)
+    one = await cluster.kubectl("-n", "kube-system", "exec", "daemonset/nftsvc", "--", "nftsvc", "status", "web")
+    assert "default/web" in one and "default/east" not in one
 
 
 async def the_chart_takes_over_every_node(operator: Operator) -> None:
