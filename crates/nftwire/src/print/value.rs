@@ -54,7 +54,9 @@ pub(super) fn joined<'a>(
             {
                 separated(f, bits.filter_map(|bit| data_type.symbol(1 << bit)), or)
             }
-            Style::Label if value != 0 => separated(f, bits, or),
+            // Any number, 0 too, is the label of that bit to `nft`. It has no word for none.
+            Style::Label if value == 0 => f.write_str("(0 ^ 0)"),
+            Style::Label => separated(f, bits, or),
             Style::Milliseconds => duration(Duration::from_millis(value as u64)).fmt(f),
             Style::Date => write!(f, "{}", value / 1_000_000_000),
             Style::Class => write!(f, "{:x}:{:x}", value >> 16, value & 0xffff),

@@ -328,3 +328,15 @@ fn a_table_that_was_built_can_print_with_names() {
         assert!(read(&mut kernel, &table) == table);
     });
 }
+
+#[test]
+fn the_lack_of_a_label_does_not_print_as_label_0() {
+    assert_text_is_exact(
+        "inet",
+        &[
+            "ct label ! 28 drop",
+            "ct label != 0 ^ 0",
+            "ct label set 0 ^ 0",
+        ],
+    );
+}
