@@ -19,7 +19,7 @@ spec:
           annotations:
             summary: nftsvc does not answer on {{ $node }}, so its rules may not follow the cluster.
         - alert: NftsvcHearsNoApiServer
-          expr: nftsvc_api_server_silence_seconds{job="nftsvc"} > 300
+          expr: max without (kind) (nftsvc_watch_silence_seconds{job="nftsvc"}) > 300
           for: 1m
           labels:
             severity: critical

@@ -157,5 +157,5 @@ async def test_a_first_node_port_has_the_node_examined_again(node: Node) -> None
     await node.declare("service web ip=vip10 ports=80/tcp")
     proxy = await node.nftsvc("mode=iptables")
     await proxy.says("examined this node warnings=0")
-    await node.declare(*CHECKED)
+    await node.declare("service open type=NodePort ip=vip11 ports=80/tcp@30081")
     await proxy.says("not served on the secondary addresses")

@@ -122,7 +122,7 @@ impl Server {
                 Ok(listener) => return listener,
                 Err(_) if waited => {}
                 Err(error) => {
-                    tracing::error!("cannot listen on {address}, and will keep trying: {error}")
+                    tracing::warn!("cannot listen on {address}, and will keep trying: {error}")
                 }
             }
             waited = true;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nftsvc::{Config, Dataplane, Masquerade, Statistics};
 use nftwire::Connection;
-use testkit::net::{Network, Transport};
+use testkit::net::{Network, Outcome, Transport};
 use testkit::nft;
 
 use crate::fixtures::*;
@@ -134,16 +134,13 @@ fn a_cluster_ip_that_is_bound_on_the_node_is_its_own_once_the_lease_has_lapsed()
     let network = Network::new();
     let mut dataplane = start(config().lease(HOUR));
     testkit::ip("address add 10.96.0.1/32 dev lo");
-    let _in_place_of_ipvs = testkit::net::listen(80);
-    let is_local = |from: &str| {
-        let home = network.home(from.parse().unwrap());
-        let to = "10.96.0.1:80".parse().unwrap();
-        home.run(|| std::net::TcpStream::connect_timeout(&to, Duration::from_secs(10)))
-            .is_ok()
-    };
+    let fate = |from| network.open(Transport::Tcp, from, "10.96.0.1:80");
     assert_eq!(served(&network)[1].as_deref(), Some(OURS));
     lapse(&mut dataplane);
-    assert!(is_local("192.168.1.10") && is_local(STRANGER));
+    assert_eq!(
+        ["192.168.1.10", STRANGER].map(fate),
+        [Outcome::Untranslated; 2]
+    );
     assert_eq!(served(&network)[2].as_deref(), Some(OURS));
 }
 
