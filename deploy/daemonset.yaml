@@ -64,7 +64,6 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 600
-          # With a wrong port here the rollout stops, before the next probe can restart every node's daemon.
           readinessProbe:
             httpGet:
               host: "127.0.0.1"

@@ -37,6 +37,7 @@ minReadySeconds: 5
 maxSurge: 1
 
 # These two need the Prometheus operator, and a metricsBindAddress that it can reach, such as 0.0.0.0:10249.
+# Without the PodMonitor, the alerts need another scrape with job="nftsvc".
 podMonitor:
   enabled: false
   port: 10249

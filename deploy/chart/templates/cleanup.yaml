@@ -1,4 +1,7 @@
 {{- if .Values.cleanup.enabled -}}
+{{- if .Release.IsUpgrade }}
+{{- fail "cleanup.enabled would remove the rules of a running install: see the rollback in docs/install.md" }}
+{{- end -}}
 # Removes our tables and socket programs from every node. Apply it once another proxy has its rules there.
 apiVersion: apps/v1
 kind: DaemonSet

@@ -7,9 +7,9 @@ metadata:
   namespace: {{ $.Release.Namespace }}
 data:
   {{- with $.Values.apiServer }}
-  {{- $_ := set $defaults "clientConnection" (dict "kubeconfig" "/var/lib/kube-proxy/kubeconfig") }}
+  {{- $_ := set $defaults "clientConnection" (dict "kubeconfig" "/var/lib/kube-proxy/kubeconfig.conf") }}
   # As with kube-proxy, --master alone would go without the pod's credentials.
-  kubeconfig: |
+  kubeconfig.conf: |
     apiVersion: v1
     kind: Config
     clusters:

@@ -1,11 +1,18 @@
 {{- if not .Values.cleanup.enabled }}
 {{- $config := printf "--config=/var/lib/kube-proxy/%s" .Values.configMap.key }}
 {{- $socketLB := .Values.socketLB }}
-{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- if and (or $socketLB.pods $socketLB.localhost) (not $socketLB.enabled) }}
+{{- fail "socketLB.pods and socketLB.localhost need socketLB.enabled" }}
+{{- end }}
+{{- $healthPort := regexFind ":[0-9]+$" (toString (get (.Values.config | default dict) "healthzBindAddress")) }}
+{{- if and $healthPort (ne $healthPort (printf ":%d" (int .Values.health.port))) }}
+{{- fail "health.port must be the port of config.healthzBindAddress, or the probes would restart every daemon" }}
+{{- end }}
+{{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
 {{- with .Values.config }}
 {{- $_ := set $annotations "nftsvc/config-checksum" (toYaml . | sha256sum) }}
 {{- end }}
-{{- $nodes := deepCopy .Values.nodeSelector }}
+{{- $nodes := deepCopy (.Values.nodeSelector | default dict) }}
 {{- if .Values.trial }}
 {{- $_ := set $nodes "nftsvc/trial" "true" }}
 {{- end -}}
@@ -93,7 +100,6 @@ spec:
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 600
-          # With a wrong port here the rollout stops, before the next probe can restart every node's daemon.
           readinessProbe:
             {{- include "nftsvc.livez" . | nindent 12 }}
             periodSeconds: 2
@@ -106,7 +112,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN{{ if $socketLB.enabled }}, BPF{{ end }}]
+              add: [NET_ADMIN{{ if $socketLB.enabled }}, BPF{{ end }}{{ if $socketLB.pods }}, NET_BROADCAST{{ end }}]
             {{- if $socketLB.enabled }}
             # The runtimes' default profiles forbid writing to /sys/fs/bpf.
             appArmorProfile:

@@ -113,7 +113,7 @@ async def test_a_daemon_starts_beside_the_last_and_takes_over_its_ports_and_prog
         assert node.get(10256, "/readyz")[0] == 200 and not await is_ready()
         await lost.stop()
 
-        new = await node.nftsvc(*flags)
+        new = await node.nftsvc("bindAddressHardFail=true", *flags)
         assert await is_ready() and "we take over when it stops" in new.log()
         await old.stop()
         await eventually(lambda: node.get(30100, "/", plan.NODE["primary"][4])[0], 200)

@@ -36,8 +36,9 @@ struct Server {
     clients: Arc<Mutex<VecDeque<AbortHandle>>>,
 }
 
-/// Starts the thread, which also ends the process on a signal.
-pub fn start(config: &ProxyConfig, shared: &Arc<Shared>) -> Result<()> {
+/// Starts the thread, which also ends the process on a signal. With `may_wait` a port that is taken is
+/// never fatal, as the proxy that we replace is expected to have it.
+pub fn start(config: &ProxyConfig, may_wait: bool, shared: &Arc<Shared>) -> Result<()> {
     let runtime = process::runtime()?;
     let server = Server {
         shared: shared.clone(),
@@ -50,8 +51,7 @@ pub fn start(config: &ProxyConfig, shared: &Arc<Shared>) -> Result<()> {
     ];
     for (address, site) in sites {
         let Some(address) = address else { continue };
-        let bound = config
-            .bind_address_hard_fail
+        let bound = (config.bind_address_hard_fail && !may_wait)
             .then(|| bind(address, &site))
             .transpose();
         let bound = bound.with_context(|| format!("cannot listen on {address}"))?;

@@ -65,7 +65,8 @@ pub struct Run {
     #[arg(long, value_name = "SECONDS", default_value = "55")]
     #[arg(value_parser = clap::value_parser!(u64).range(..=86_400))]
     lease: u64,
-    /// Make this file once the rules are in place, for `nftsvc ready`.
+    /// Make this file once the rules are in place, for `nftsvc ready`. Ports that are taken are then
+    /// waited for, even with bindAddressHardFail.
     #[arg(long, value_name = "FILE")]
     ready_file: Option<PathBuf>,
     /// Make the kernel settings, which needs more privileges than the rest, and exit.
@@ -163,7 +164,7 @@ impl Run {
         let runtime = process::runtime()?;
         let server = self.server(&config, shared.clone());
         let watcher = runtime.block_on(Watcher::start(server, &cluster))?;
-        http::start(&config, &shared)?;
+        http::start(&config, self.ready_file.is_some(), &shared)?;
 
         // Up to here a refusal has changed nothing on the node.
         let writer = self.socket_lb.start_or_wait(dataplane.config())?;

@@ -173,8 +173,9 @@ impl Kernel {
     pub fn send_aside(&mut self, transaction: &Transaction) -> nftwire::Result<()> {
         self.catch_up()?;
         self.connection.commit(transaction)?;
+        self.catch_up()?;
         self.generation = self.connection.generation()?;
-        self.catch_up()
+        Ok(())
     }
 
     pub fn gave_up(&self, doing: &'static str) -> Error {
