@@ -6,7 +6,7 @@ metadata:
   name: nftsvc
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- merge (dict "k8s-app" "nftsvc") .Values.alerts.labels | toYaml | nindent 4 }}
+    {{- merge (dict "k8s-app" "nftsvc") (.Values.alerts.labels | default dict) | toYaml | nindent 4 }}
 spec:
   groups:
     - name: nftsvc

@@ -5,7 +5,7 @@ metadata:
   name: nftsvc
   namespace: {{ .Release.Namespace }}
   labels:
-    {{- merge (dict "k8s-app" "nftsvc") .Values.podMonitor.labels | toYaml | nindent 4 }}
+    {{- merge (dict "k8s-app" "nftsvc") (.Values.podMonitor.labels | default dict) | toYaml | nindent 4 }}
 spec:
   jobLabel: k8s-app
   selector:
