@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMapExt;
 use nftwire::Transaction;
 
 use super::settings::{Missing, Settings};
@@ -23,7 +24,8 @@ pub(crate) struct Compiler {
 pub(crate) struct Committed {
     /// `None` before the first commit.
     pub settings: Option<Arc<Settings>>,
-    pub routes: Routes,
+    /// At first shared with the snapshot that they were found in.
+    pub routes: Arc<Routes>,
     /// What was wrong with the tables as they were first found.
     damage: Vec<Problem>,
     /// One for each IP version.
@@ -129,7 +131,8 @@ impl Compiler {
         // IPv6 is the last, and may have been given up just now.
         for (index, table) in last.tables.iter().enumerate().take(config.versions.len()) {
             let Some(found) = found.and_then(|it| it.tables.get(index)) else {
-                tables.push(table.stage(config, reconfigured, &last.routes, &placed, transaction));
+                let routes = &last.routes;
+                tables.extend(table.stage(config, reconfigured, routes, &placed, transaction));
                 continue;
             };
             if let Found::Other(_) = found {
@@ -174,7 +177,7 @@ impl Compiler {
             is_full,
             ..Commit::default()
         };
-        planned.retain(|change| is_full || change.before != change.after);
+        planned.retain(|change| is_full || change.differs());
         (commit, planned)
     }
 }
@@ -206,17 +209,19 @@ impl Staged<'_> {
         if commit.is_full {
             last.tables = self.tables;
             last.damage.clear();
-            last.routes.clear();
-            last.routes.reserve(self.placed.len());
+            last.routes = Routes::with_capacity(self.placed.len()).into();
         } else {
-            for (table, next) in last.tables.iter_mut().zip(self.tables) {
-                table.apply(&self.placed, next);
+            for next in self.tables {
+                if let Some(table) = last.tables.iter_mut().find(|it| it.version == next.version) {
+                    table.apply(&self.placed, next);
+                }
             }
         }
+        let routes = Arc::make_mut(&mut last.routes);
         for Change { service, after, .. } in self.placed {
             match after {
-                Some(routes) => last.routes.insert(service, routes),
-                None => last.routes.remove(&service),
+                Some(after) => routes.insert(service, after),
+                None => routes.remove(&service),
             };
         }
         compiler.planner.finish(&last.routes, &mut commit.notes);

@@ -1,6 +1,8 @@
 //! Which slot and which affinity id each endpoint has. Both depend on history: an endpoint keeps its
 //! slot so that a change writes few elements, and its id so that it keeps its clients.
 
+use std::ops::Deref;
+
 use foldhash::HashMap;
 use nftwire::IpVersion;
 use smallvec::SmallVec;
@@ -31,9 +33,14 @@ impl Placement {
         }
     }
 
-    pub(super) fn set_slots(&mut self, at: PoolKey, pool: &Pool, slots: Box<[AddrPort]>) {
+    pub(super) fn set_slots(
+        &mut self,
+        at: PoolKey,
+        pool: &Pool,
+        slots: impl Deref<Target = [AddrPort]> + Into<Box<[AddrPort]>>,
+    ) {
         if *slots != *pool.endpoints && !matches!(pool.choice, Choice::Hashing(_)) {
-            self.slots.insert(at, slots);
+            self.slots.insert(at, slots.into());
         }
     }
 

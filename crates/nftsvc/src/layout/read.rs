@@ -1,5 +1,7 @@
 //! Recognises our tables in the kernel, and has the reader of their layout read them.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use nftwire::{Connection, Result, Set, Table};
 use smallvec::SmallVec;
@@ -65,7 +67,7 @@ pub(crate) struct Snapshot {
     pub depth: Depth,
     /// One for each of the configured IP versions.
     pub tables: Vec<Found>,
-    pub routes: Routes,
+    pub routes: Arc<Routes>,
 }
 
 impl Snapshot {
@@ -94,7 +96,7 @@ impl Snapshot {
         Ok(Self {
             depth,
             tables,
-            routes: routes.into_iter().map(share).collect(),
+            routes: Arc::new(routes.into_iter().map(share).collect()),
         })
     }
 }

@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use ipnet::IpNet;
 use nftwire::prelude::*;
 use nftwire::{Expression, MapId, SetId, Statement};
+use smallvec::SmallVec;
 
 use super::placement::Placement;
 use crate::model::identity::unescape;
@@ -130,7 +131,7 @@ pub(super) fn decode(table: &Table, version: IpVersion, placement: &mut Placemen
         let mut views = [own, CLUSTER_IP, EXTERNAL, INSIDE].into_iter();
         let mut read = |index, view| {
             let (pool, slots) = pools.get(key, view);
-            placement.set_slots((to, index), &pool, slots);
+            placement.set_slots((to, index), &pool, &slots[..]);
             pool
         };
         let pool = read(0, views.find(has_endpoints).unwrap_or(own));
@@ -164,8 +165,8 @@ impl Pools<'_> {
         slots.map(|(ip, port)| AddrPort { ip, port })
     }
 
-    fn get(&self, key: Key, view: usize) -> (Pool, Box<[AddrPort]>) {
-        let slots: Box<[_]> = self.slots(key, view).collect();
+    fn get(&self, key: Key, view: usize) -> (Pool, SmallVec<[AddrPort; 8]>) {
+        let slots: SmallVec<_> = self.slots(key, view).collect();
         let verdict = self.dispatch[view].and_then(|map| map.get(&key));
         let chain = verdict.as_ref().and_then(Verdict::chain).unwrap_or("");
         if let Some(pool) = self.with_affinity.get(chain) {
@@ -175,10 +176,13 @@ impl Pools<'_> {
         let by = (is_hash("flow-hash").then_some(Balancing::FlowHash))
             .or(is_hash("source-hash").then_some(Balancing::SourceHash));
         let choice = by.map_or(Choice::Random, |by| {
-            let buckets = slots.clone();
+            let buckets = slots[..].into();
             Choice::Hashing(Arc::new(Hashing { by, buckets }))
         });
-        let endpoints = sorted(slots.to_vec());
+        let endpoints = match slots.is_sorted_by(|a, b| a < b) {
+            true => slots[..].into(),
+            false => sorted(slots.to_vec()),
+        };
         (Pool { endpoints, choice }, slots)
     }
 }

@@ -80,17 +80,22 @@ impl Written {
         }
         (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
         // Chains are listed in the order in which they were made, and elements in none.
-        let has_chains = |route: &&Route| route.affinity().is_some();
-        let (mut with_chains, others): (Vec<_>, _) = routes().partition(has_chains);
-        with_chains.sort_unstable_by_key(|route| route.destination);
-        for route in others.into_iter().chain(with_chains) {
-            Placed(route, &next.placement).put(&mut table, None);
+        let mut with_chains = Vec::new();
+        let mut put = |route| Placed(route, &next.placement).put(&mut table, None);
+        for route in routes() {
+            match route.affinity() {
+                Some(_) => with_chains.push(route),
+                None => put(route),
+            }
         }
+        with_chains.sort_unstable_by_key(|route| route.destination);
+        with_chains.into_iter().for_each(put);
         (next, table)
     }
 
     /// Queues the difference of two fragments of the table: the changed Services before and after,
     /// and the skeleton only if that changes too. `routes` are those of all Services, before.
+    /// `None` if the commit leaves this table alone.
     pub fn stage(
         &self,
         config: &Config,
@@ -98,7 +103,7 @@ impl Written {
         routes: &Routes,
         changes: &[Change],
         transaction: &mut Transaction,
-    ) -> Self {
+    ) -> Option<Self> {
         let version = self.version;
         // Each route of this version, with the one on the other side of its change.
         let steps = changes.iter().flat_map(|it| {
@@ -108,12 +113,11 @@ impl Written {
             };
             side(it.after(), it.before(), 1).chain(side(it.before(), it.after(), -1))
         });
-        let is_idle = !reconfigured && steps.clone().next().is_none();
+        if !reconfigured && self.departed == Departed::Nothing {
+            steps.clone().next()?;
+        }
         let usage = self.usage.next(steps.clone());
-        let shape = match is_idle {
-            true => self.shape.clone(),
-            false => usage.totals.shape(&self.shape),
-        };
+        let shape = usage.totals.shape(&self.shape);
         let is_reshaped = reconfigured || shape != self.shape;
         let next = Self {
             version,
@@ -124,9 +128,6 @@ impl Written {
             shape,
             fragments: Mutex::default(),
         };
-        if is_idle {
-            return next;
-        }
         let (placement, shape) = (&next.placement, &next.shape);
 
         let mut scratch = (self.fragments.lock()).unwrap_or_else(PoisonError::into_inner);
@@ -172,10 +173,10 @@ impl Written {
             after.clear_elements();
             *scratch = Some(fragments);
         }
-        next
+        Some(next)
     }
 
-    /// Ends a transaction with the endpoints that depart, for the `staged` tables of all versions.
+    /// Ends a transaction with the endpoints that depart, for all `staged` tables.
     pub fn stage_departed(
         staged: &mut [Self],
         config: &Config,

@@ -308,6 +308,11 @@ impl Change {
         self.after.as_deref().unwrap_or_default()
     }
 
+    /// The planner hands back the very list that a Service had if its routes are the same.
+    pub(crate) fn differs(&self) -> bool {
+        self.before.as_ref().map(Arc::as_ptr) != self.after.as_ref().map(Arc::as_ptr)
+    }
+
     /// Those that differ. A table does not record which route needs a hairpin, so routes that were
     /// read from it list those of other routes too. Dropping one that another still needs is no change.
     pub(crate) fn worth_telling(all: &[Self], were_read: bool) -> Vec<Self> {
@@ -324,7 +329,7 @@ impl Change {
         };
         let differs = |it: &&Self| {
             let is_guess = (were_read || it.was_adopted) && it.before().len() == it.after().len();
-            it.before != it.after && !(is_guess && it.before().iter().zip(it.after()).all(is_same))
+            it.differs() && !(is_guess && it.before().iter().zip(it.after()).all(is_same))
         };
         all.iter().filter(differs).cloned().collect()
     }
