@@ -1,5 +1,6 @@
 //! Talking to the kernel.
 
+mod backend;
 mod explain;
 mod kernel;
 mod monitor;
@@ -14,6 +15,7 @@ use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+pub(crate) use backend::{Backend, Mode, Run};
 pub(crate) use monitor::Source;
 pub use monitor::{Change, Commit, Event, Monitor, Subject};
 pub use trace::{Trace, TraceKind};
@@ -21,12 +23,10 @@ pub use trace::{Trace, TraceKind};
 use crate::conntrack::Conntrack;
 use crate::diff::Scope;
 use crate::error::{Error, ErrorKind, Result};
-use crate::model::{
-    AnySet, Elements, Family, MapId, Object, ObjectId, Rule, RuleHandle, SetId, Table, TableId,
-};
+use crate::model::{AnySet, Family, MapId, RuleHandle, SetId, Table, TableId};
 use crate::netlink::{Namespace, Protocol};
 use crate::transaction::{Summary, Transaction};
-use crate::value::{Key, Pack, Value};
+use crate::value::{Key, Pack};
 
 /// A read that others' commits spoil is tried this often, and further while it has taken less
 /// than [`PATIENCE`].
@@ -49,67 +49,6 @@ impl fmt::Display for Generation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
-}
-
-/// What becomes of a transaction.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Mode {
-    /// It is checked and undone.
-    Check,
-    Commit,
-    CommitWithHandles,
-}
-
-/// A run of keys to read.
-pub(crate) type Run<'a> = Box<dyn Iterator<Item = Value> + 'a>;
-
-/// What a [`Connection`] needs of a ruleset. If somebody commits during a read, the result may mix
-/// the states before and after.
-pub(crate) trait Backend: Send {
-    /// Returns the handles of the new rules, if the mode asks for them.
-    fn commit(
-        &mut self,
-        transaction: &Transaction,
-        at: Option<Generation>,
-        mode: Mode,
-    ) -> Result<Vec<RuleHandle>>;
-    fn generation(&mut self) -> Result<Generation>;
-    fn tables(&mut self) -> Result<Vec<TableId>>;
-    /// A table without the elements of its named sets.
-    fn outline(&mut self, table: &TableId) -> Result<Option<Table>>;
-    /// A table with its named sets, without their elements. It may hold chains and objects too.
-    fn sets(&mut self, table: &TableId) -> Result<Option<Table>> {
-        self.outline(table)
-    }
-    fn elements(&mut self, table: &TableId, set: &AnySet) -> Result<Elements>;
-    /// Adds to `set` the elements of each run, up to its first missing key.
-    fn runs<'a>(
-        &mut self,
-        table: &TableId,
-        set: &mut AnySet,
-        runs: &mut dyn Iterator<Item = Run<'a>>,
-    ) -> Result<()>;
-    /// The three reads that also reset. Where no packets pass, they are plain reads.
-    fn reset_object(&mut self, table: &TableId, object: &ObjectId) -> Result<Option<Object>> {
-        Ok(self
-            .outline(table)?
-            .and_then(|table| table.get(object).cloned()))
-    }
-    fn reset_rules(&mut self, table: &TableId, chain: &str) -> Result<Option<Vec<Rule>>> {
-        Ok(self
-            .outline(table)?
-            .and_then(|mut table| Some(table.remove_chain(chain)?.rules)))
-    }
-    fn reset_elements(&mut self, table: &TableId, set: &AnySet) -> Result<Elements> {
-        self.elements(table, set)
-    }
-    /// Listens for packet traces if `traces` is true, and otherwise for changes to the ruleset.
-    fn monitor(&self, traces: bool) -> Result<Monitor>;
-    fn sibling(&self) -> Result<Box<dyn Backend>>;
-    fn port_id(&self) -> u32;
-    /// Where other netlink sockets can be opened, unless there is no kernel behind this.
-    fn namespace(&self) -> Option<&Namespace>;
-    fn conntrack(&self) -> Conntrack;
 }
 
 /// A netlink socket to the nftables of one network namespace.
