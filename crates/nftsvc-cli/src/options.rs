@@ -52,6 +52,13 @@ impl TableOptions {
     }
 }
 
+/// Whether kube-proxy would serve node ports and health checks on every address.
+pub fn kube_proxy_serves_everywhere(config: &ProxyConfig) -> bool {
+    config.mode != Mode::Nftables
+        && config.node_port_addresses.is_none()
+        && !config.node_ports_also_on_primary
+}
+
 /// Whether the kernel has IPv6 sockets, which it lacks after a boot with `ipv6.disable=1`.
 pub fn has_ipv6() -> bool {
     let socket = rustix::net::socket(AddressFamily::INET6, SocketType::DGRAM, None);

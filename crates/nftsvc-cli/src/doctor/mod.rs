@@ -17,7 +17,7 @@ use nftsvc::{Config, FrontendKind, IpVersion, Route};
 use nftsvc_kube::{Cluster, Mode, ProxyConfig};
 
 use crate::finding::Finding;
-use crate::options::ProxyOptions;
+use crate::options::{ProxyOptions, kube_proxy_serves_everywhere};
 use crate::rules::Foreign;
 use crate::socket_lb::SocketLbOptions;
 
@@ -44,9 +44,7 @@ impl Setup {
         Self {
             mode: config.mode,
             tcp_be_liberal: config.conntrack.tcp_be_liberal,
-            served_everywhere: config.mode != Mode::Nftables
-                && config.node_port_addresses.is_none()
-                && !config.node_ports_also_on_primary,
+            served_everywhere: kube_proxy_serves_everywhere(config),
             priorities: proxy.daemon_priorities(config.mode),
             keeps_kube_proxy,
             socket_lb: socket_lb.clone(),
@@ -121,15 +119,14 @@ impl Subject {
         };
         match findings() {
             Err(error) => tracing::warn!("cannot examine this node: {error:#}"),
-            Ok(mut findings) => {
-                findings.retain(|finding| finding.is_warning);
-                let earlier =
-                    std::mem::replace(told, findings.iter().map(Finding::to_string).collect());
-                let new = findings
-                    .iter()
-                    .filter(|it| !earlier.contains(&it.to_string()));
-                new.for_each(|it| tracing::warn!("{it}"));
-                tracing::info!(warnings = findings.len(), "examined this node");
+            Ok(findings) => {
+                let warnings = findings.iter().filter(|finding| finding.is_warning);
+                let warnings: Vec<_> = warnings.map(Finding::to_string).collect();
+                for warning in warnings.iter().filter(|it| !told.contains(*it)) {
+                    tracing::warn!("{warning}");
+                }
+                tracing::info!(warnings = warnings.len(), "examined this node");
+                *told = warnings.into_iter().collect();
             }
         }
     }

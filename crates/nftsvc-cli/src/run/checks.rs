@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 
 use nftsvc::nftwire::{self, Connection};
 use nftsvc::{Config, Dataplane, IpNet, IpVersion, ProblemKind};
-use nftsvc_kube::{Cluster, Mode, ProxyConfig};
+use nftsvc_kube::{Cluster, ProxyConfig};
 use tokio::sync::Notify;
 
 use super::health::lock;
+use crate::options::kube_proxy_serves_everywhere;
 
 #[derive(Default)]
 pub struct Checks {
@@ -30,14 +31,15 @@ struct State {
 
 impl Checks {
     pub fn new(config: &ProxyConfig) -> Self {
-        // In those modes kube-proxy listens everywhere, and clouds probe the load balancer's address.
-        let is_open = config.mode != Mode::Nftables && !config.node_ports_also_on_primary;
-        let versions = [IpVersion::V4, IpVersion::V6]
-            .into_iter()
-            .filter(|_| is_open);
-        let everywhere = versions.map(|it| IpNet::new_assert(it.unspecified(), 0));
+        // Where kube-proxy listens everywhere, clouds probe the load balancer's address.
+        let named = match kube_proxy_serves_everywhere(config) {
+            true => [IpVersion::V4, IpVersion::V6]
+                .map(|it| IpNet::new_assert(it.unspecified(), 0))
+                .into(),
+            false => config.node_port_addresses.clone().unwrap_or_default(),
+        };
         Self {
-            named: (config.node_port_addresses.clone()).unwrap_or_else(|| everywhere.collect()),
+            named,
             ..Self::default()
         }
     }

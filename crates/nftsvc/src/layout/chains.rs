@@ -44,19 +44,19 @@ fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
     let serve = |lookup| to_frontend(lookup).goto(&add_serving(table, config, lookup));
     let services = Lookup::both(version).map(serve);
     let services = add_chain(table, ChainId::new("services"), services);
-    let first = ("nat", config.dnat_priority, while_held(config));
     // Once a lease has lapsed the second serves alone, so it must follow any other proxy's, at -100.
     let later = (config.dnat_priority + 1).max(config.lease.map_or(i32::MIN, |_| -99));
     for hook in [Hook::Prerouting, Hook::Output] {
+        let mut first = Chain::nat(format!("nat-{hook}"), hook, config.dnat_priority);
+        first.push(while_held(config).jump(&services));
+        table.add_chain(first);
+
         // The second runs only if nothing was translated. It serves a packet that found its
         // frontend before a commit, and looked for the endpoints where they were no longer.
-        for (role, priority, rule) in [first.clone(), ("retry", later, Rule::new())] {
-            let mut chain = Chain::nat(format!("{role}-{hook}"), hook, priority);
-            let ipvs = yield_to_ipvs(config, version).filter(|_| role == "retry");
-            chain.rules_mut().extend(ipvs);
-            chain.push(rule.jump(&services));
-            table.add_chain(chain);
-        }
+        let mut retry = Chain::nat(format!("retry-{hook}"), hook, later);
+        retry.rules_mut().extend(yield_to_ipvs(config, version));
+        retry.push(Rule::new().jump(&services));
+        table.add_chain(retry);
     }
 }
 

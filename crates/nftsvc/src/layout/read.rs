@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use nftwire::{Connection, Result, Set, Table};
+use nftwire::{Connection, Key, Result, Set, SetId, Table};
 use smallvec::SmallVec;
 
 use super::names::{LAYOUT_VERSION, NAMES, TABLE_COMMENT, VERSION};
@@ -103,17 +103,19 @@ impl Snapshot {
 
 /// Adds the clients that packets have entered, which a [`Snapshot`] leaves out.
 pub(crate) fn read_affinity(connection: &mut Connection, table: &mut Table) -> Result<()> {
-    match table.get(&NAMES.affinity) {
-        Some(_) => connection.load_elements(table, NAMES.affinity.name()),
+    load_if_there(connection, table, &NAMES.affinity)
+}
+
+fn load_if_there<K: Key>(from: &mut Connection, table: &mut Table, set: &SetId<K>) -> Result<()> {
+    match table.get(set) {
+        Some(_) => from.load_elements(table, set.name()),
         None => Ok(()),
     }
 }
 
 /// Whether the table has a lease, and that has run out.
 pub(crate) fn has_lapsed(connection: &mut Connection, table: &mut Table) -> Result<bool> {
-    if table.get(&NAMES.lease).is_some() {
-        connection.load_elements(table, NAMES.lease.name())?;
-    }
+    load_if_there(connection, table, &NAMES.lease)?;
     Ok(table.get(&NAMES.lease).is_some_and(|set| set.is_empty()))
 }
 
