@@ -59,9 +59,9 @@ pub use dataplane::{Dataplane, Options, Report, Timings};
 pub use error::{Error, ErrorKind};
 pub use flows::{Cleaned, FlowCleanup};
 pub use model::{
-    Balancing, Config, ConfigError, Destination, Endpoint, Frontend, FrontendKind, Masquerade,
-    Node, OneLine, Pods, Policy, Port, Problem, ProblemKind, Protocol, Readiness, Service, Sources,
-    count_local_endpoints,
+    Balancing, Config, ConfigError, Destination, Endpoint, Forwarding, Frontend, FrontendKind,
+    Masquerade, Node, OneLine, Pods, Policy, Port, Problem, ProblemKind, Protocol, Readiness,
+    Service, SourceTranslation, Sources, count_local_endpoints,
 };
-pub use plan::{Change, Feature, Route};
+pub use plan::{Change, Direct, Feature, Route};
 pub use statistics::{AffinityUsage, Connections, Statistics};

@@ -87,7 +87,9 @@ impl Compiler {
                 return Err(ConfigError { setting, cause });
             }
         }
-        if (&new.node, &new.left_alone_sorted) != (&old.node, &old.left_alone_sorted) {
+        if (&new.node, &new.left_alone_sorted, new.loopback_host_ports)
+            != (&old.node, &old.left_alone_sorted, old.loopback_host_ports)
+        {
             self.planner.desired.touch_all(self.committed.routes.keys());
         }
         if new != old {

@@ -158,7 +158,7 @@ impl Explainer {
                 explanation.near_miss = trace::owner_of_address(table, to);
             }
             (Some(table), Some(Fate::Untouched)) => {
-                explanation.near_miss = trace::owner_of(table, to.as_node_port());
+                explanation.near_miss = trace::owner_of(table, to.on_node());
                 explanation.bypassed = trace::owner_of(table, to);
             }
             _ => {}
@@ -171,7 +171,7 @@ impl Explainer {
 fn learn(explanation: &mut Explanation, clue: &Clue) {
     match clue {
         Clue::Frontend(destination, service) => {
-            let kind = match destination.is_node_port() {
+            let kind = match destination.is_on_node() {
                 true => FrontendKind::NodePort,
                 false => FrontendKind::ClusterIp,
             };

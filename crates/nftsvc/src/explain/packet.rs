@@ -36,7 +36,7 @@ impl Packet {
         Self {
             source: source.into().to_canonical(),
             source_port: None,
-            destination: Destination { ip, protocol, port },
+            destination: Destination::new(ip, protocol, port),
             interface: None,
             mark: 0,
         }

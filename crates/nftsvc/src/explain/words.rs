@@ -83,7 +83,7 @@ impl Explanation {
     /// What follows "refused" or "dropped".
     fn why(&self, reason: Reason, outcome: &Outcome) -> String {
         let (from, to) = (self.packet.source, self.packet.destination);
-        let Destination { ip, protocol, port } = to;
+        let (ip, protocol, port) = (to.ip, to.protocol, to.port);
         let service = self.service().or(self.near_miss.as_deref());
         let service = OneLine(service.unwrap_or("a Service"));
         let step = outcome.trace.last();

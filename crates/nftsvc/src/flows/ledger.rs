@@ -42,7 +42,7 @@ impl Ledger {
         let networks = (commit.settings.as_ref()).map(|it| it.config.node_port_networks());
         if let Some(networks) = networks.filter(|it| *it != self.node_port_networks) {
             // An address that starts to serve node ports may have flows that went to the node itself.
-            let node_ports = self.serving.keys().filter(|it| it.is_node_port());
+            let node_ports = self.serving.keys().filter(|it| it.is_on_node());
             self.due.extend(node_ports.map(|&it| (it, self.commits)));
             self.node_port_networks = networks;
         }
@@ -103,8 +103,8 @@ impl Ledger {
         let to = Destination::new(ip, Protocol::Udp, sent_to.port());
         let serves_node_ports = self.node_port_networks.iter().any(|net| net.contains(&ip))
             && own_addresses.contains(&ip);
-        let node_port = serves_node_ports.then(|| to.as_node_port());
-        let exact = Some(to).filter(|it| !it.is_node_port());
+        let node_port = serves_node_ports.then(|| to.on_node());
+        let exact = Some(to).filter(|it| !it.is_on_node());
         let mut frontends = exact.iter().chain(&node_port);
         if !frontends.clone().any(|it| self.due.contains_key(it)) {
             return false;

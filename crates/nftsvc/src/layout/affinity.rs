@@ -25,7 +25,7 @@ pub(super) fn add_chain(
     pool: &Pool,
     placement: &Placement,
 ) -> Option<ChainId> {
-    let affinity = pool.affinity()?;
+    let affinity = pool.affinity().filter(|_| !pool.endpoints.is_empty())?;
     let suffix = if affinity.local { "-local" } else { "" };
     let id = ChainId::new(format!("affinity-{:016x}{suffix}", affinity.port));
     if table.get(&id).is_some() {

@@ -17,6 +17,7 @@ pub(crate) fn proto(protocol: Protocol) -> Proto {
         Protocol::Tcp => Proto::TCP,
         Protocol::Udp => Proto::UDP,
         Protocol::Sctp => Proto::SCTP,
+        Protocol::Any => Proto::from(0),
     }
 }
 
@@ -25,8 +26,10 @@ pub(super) fn key(to: Destination) -> Key {
 }
 
 pub(super) fn destination((ip, number, port): Key) -> Option<Destination> {
-    let protocol = Protocol::ALL.into_iter().find(|&p| proto(p) == number)?;
-    Some(Destination { ip, protocol, port })
+    let protocol = Protocol::WITH_PORTS
+        .into_iter()
+        .find(|&p| proto(p) == number)?;
+    Some(Destination::new(ip, protocol, port))
 }
 
 /// A way to find a packet's frontend: by its address, or as a node port, with the address masked
@@ -96,7 +99,7 @@ pub(super) fn add_chain(
 
 /// `nft` loads a key with `ct original proto-dst` in it only after a test of the protocol.
 pub(super) fn for_each_protocol() -> impl Iterator<Item = Rule> {
-    Protocol::ALL.into_iter().map(for_protocol)
+    Protocol::WITH_PORTS.into_iter().map(for_protocol)
 }
 
 /// Two ways to tell after routing that a packet was for no node port: by its address, and by its

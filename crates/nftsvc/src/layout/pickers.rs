@@ -9,8 +9,8 @@ use nftwire::{ChainId, Expr};
 use super::keys::{Lookup, chain_id};
 use super::names::NAMES;
 use super::view::View;
-use crate::model::{Balancing, Destination};
-use crate::plan::{Choice, HASH_BUCKETS, Pool};
+use crate::model::{Balancing, Destination, HASH_BUCKETS};
+use crate::plan::{Choice, Pool};
 
 /// The most endpoints that are served without an element in `dispatch`.
 const LADDER: u32 = 8;
@@ -58,7 +58,7 @@ impl Picker {
             Choice::Random if slots > LADDER => Balancing::Random,
             _ => return None,
         };
-        let (node_port, slots) = (to.is_node_port(), slots.checked_next_power_of_two()?);
+        let (node_port, slots) = (to.is_on_node(), slots.checked_next_power_of_two()?);
         Some(Self::new(node_port, view, balancing, slots))
     }
 

@@ -131,7 +131,7 @@ impl Usage {
 impl Totals {
     fn count(&mut self, route: &Route, step: isize) {
         adjust(&mut self.frontends, step);
-        if route.destination.is_node_port() {
+        if route.destination.is_on_node() {
             adjust(&mut self.node_ports, step);
         }
         for (view, pool) in View::pools(route) {

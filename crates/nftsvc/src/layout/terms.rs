@@ -68,7 +68,7 @@ impl Flag {
 pub(super) fn is_own_endpoint(route: &Route) -> bool {
     let to = route.destination;
     let mut endpoints = route.all_endpoints();
-    endpoints.any(|it| it.port == to.port && (to.is_node_port() || it.ip == to.ip))
+    endpoints.any(|it| it.port == to.port && (to.is_on_node() || it.ip == to.ip))
 }
 
 /// A set, with its rules, that a table has only while some route needs it.

@@ -10,8 +10,7 @@ use super::names::{NAMES, SOURCE_RANGES, UNASSIGNED, UNSERVED};
 use super::pickers::Picker;
 use super::terms::{EXTERNAL, LOAD_BALANCER};
 use crate::model::identity::unescape;
-use crate::model::{Balancing, Destination, FrontendKind};
-use crate::plan::HASH_BUCKETS;
+use crate::model::{Balancing, Destination, FrontendKind, HASH_BUCKETS};
 
 /// What a rule that matched says of the packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +47,7 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
     }
     if let Some(element) = found(names.frontends.name()) {
         let is_it = |it: &Destination| frontend(table, *it) == Some(element);
-        let frontend = [to, to.as_node_port()].into_iter().find(is_it);
+        let frontend = [to, to.on_node()].into_iter().find(is_it);
         let both = frontend.zip(owner(element));
         clues.extend(both.map(|(frontend, service)| Clue::Frontend(frontend, service)));
     }

@@ -106,13 +106,13 @@ pub(super) fn decode(table: &Table, version: IpVersion, placement: &mut Placemen
     let routes = frontends.filter_map(|element| {
         let key @ (ip, number, port) = element.key();
         let (.., protocol) = PROTOCOLS.into_iter().find(|it| it.1 == number)?;
-        let (service, to) = (element.get_comment()?, Destination { ip, protocol, port });
+        let (service, to) = (element.get_comment()?, Destination::new(ip, protocol, port));
         let service = unescape(service).filter(|_| to.version() == version)?;
         let is_in = |set: Option<&Set<Key>>| set.is_some_and(|set| set.contains(&key));
         let has_endpoints = |&view: &usize| pools.slots(key, view).next().is_some();
         let is_cluster_ip = || cluster_ips.is_some_and(|set| set.contains(&ip));
         let kind = match external.and_then(|set| set.element(&key)) {
-            _ if to.is_node_port() => FrontendKind::NodePort,
+            _ if to.is_on_node() => FrontendKind::NodePort,
             Some(it) if it.get_comment() == Some("load balancer") => FrontendKind::LoadBalancer,
             None if is_cluster_ip() || has_endpoints(&CLUSTER_IP) => FrontendKind::ClusterIp,
             _ => FrontendKind::ExternalIp,
@@ -146,6 +146,8 @@ pub(super) fn decode(table: &Table, version: IpVersion, placement: &mut Placemen
             pool,
             outside: outside.map(Box::new),
             refuses: is_in(no_endpoints),
+            counted: Box::default(),
+            direct: None,
         })
     });
     routes.collect()
@@ -203,6 +205,8 @@ fn affinity(chain: &Chain, version: IpVersion, placement: &mut Placement) -> Opt
         port,
         local: name.ends_with("-local"),
         timeout: timeout?,
+        weights: None,
+        closed: Box::default(),
         position: 0,
     }));
     let endpoints = sorted(endpoints);
@@ -235,7 +239,7 @@ fn ranges(table: &Table) -> HashMap<Destination, Vec<IpNet>> {
     });
     for (set, protocol, prefix) in sets {
         for (ip, port, source) in set.iter().map(|element| element.key()) {
-            let of_frontend = ranges.entry(Destination { ip, protocol, port });
+            let of_frontend = ranges.entry(Destination::new(ip, protocol, port));
             // The rule masks the source, so an element with host bits matches nothing.
             let range = IpNet::new(source, prefix).into_iter();
             (of_frontend.or_default()).extend(range.filter(|it| *it == it.trunc()));

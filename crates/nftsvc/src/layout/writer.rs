@@ -53,7 +53,7 @@ impl Written {
         self.shape.affinity_capacity
     }
 
-    pub fn has_node_ports(&self) -> bool {
+    pub fn hon_nodes(&self) -> bool {
         self.usage.totals.node_ports > 0
     }
 

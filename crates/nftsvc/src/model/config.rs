@@ -38,6 +38,7 @@ pub struct Config {
     pub(crate) left_alone_sorted: Vec<IpNet>,
     pub(crate) affinity_capacity: u32,
     pub(crate) count_connections: bool,
+    pub(crate) loopback_host_ports: bool,
     pub(crate) lease: Option<Duration>,
     pub(crate) dnat_priority: i32,
     pub(crate) filter_priority: i32,
@@ -119,6 +120,7 @@ impl Default for Config {
             left_alone_sorted: Vec::new(),
             affinity_capacity: 1 << 18,
             count_connections: false,
+            loopback_host_ports: false,
             lease: None,
             dnat_priority: -100,
             filter_priority: 0,
@@ -213,6 +215,14 @@ impl Config {
     /// off discards the counts.
     pub fn count_connections(mut self, on: bool) -> Self {
         self.count_connections = on;
+        self
+    }
+
+    /// Serves [host ports](crate::Frontend::host_port) at `127.0.0.0/8` too. The embedder must set
+    /// `route_localnet` on the interfaces that lead to the endpoints. Since that opens loopback to
+    /// other hosts, we then drop what arrives from or for it on any interface but `lo`.
+    pub fn loopback_host_ports(mut self, on: bool) -> Self {
+        self.loopback_host_ports = on;
         self
     }
 

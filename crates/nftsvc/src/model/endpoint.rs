@@ -1,7 +1,10 @@
 use std::borrow::Borrow;
+use std::cmp::Reverse;
 use std::net::{IpAddr, SocketAddr};
 
 use nftwire::IpVersion;
+
+use super::{Port, Protocol};
 
 /// An address and port that serves connections.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,6 +13,8 @@ pub struct Endpoint {
     pub(crate) target: AddrPort,
     pub(crate) location: Location,
     pub(crate) readiness: Readiness,
+    pub(crate) weight: u16,
+    pub(crate) is_backup: bool,
     hints: Option<Box<Hints>>,
 }
 
@@ -71,6 +76,8 @@ impl Endpoint {
             target: address.into(),
             location,
             readiness: Readiness::default(),
+            weight: 1,
+            is_backup: false,
             hints: None,
         }
     }
@@ -84,6 +91,21 @@ impl Endpoint {
     /// Short for [`Readiness::Draining`].
     pub fn draining(self) -> Self {
         self.readiness(Readiness::Draining)
+    }
+
+    /// Sets the endpoint's share of new clients, against the others' weights. The default is 1.
+    ///
+    /// With 0 it takes no new client, and keeps those that have [affinity](crate::Service::affinity)
+    /// for it. Unequal weights cost a map element for each unit of their reduced ratio.
+    pub fn weight(mut self, weight: u16) -> Self {
+        self.weight = weight;
+        self
+    }
+
+    /// Holds the endpoint back for as long as another one is ready, in reach and has some weight.
+    pub fn backup(mut self, is_backup: bool) -> Self {
+        self.is_backup = is_backup;
+        self
     }
 
     /// Hints that nodes in these zones should use the endpoint.
@@ -126,6 +148,16 @@ impl Endpoint {
         self.readiness
     }
 
+    /// The endpoint's share of new clients.
+    pub fn get_weight(&self) -> u16 {
+        self.weight
+    }
+
+    /// Whether the endpoint serves only when no other does.
+    pub fn is_backup(&self) -> bool {
+        self.is_backup
+    }
+
     pub(crate) fn zone_hints(&self) -> &[Box<str>] {
         self.hints.as_ref().map_or(&[], |hints| &hints.zones)
     }
@@ -134,19 +166,32 @@ impl Endpoint {
         self.hints.as_ref().map_or(&[], |hints| &hints.nodes)
     }
 
-    /// Why the endpoint cannot be sent to, if it cannot.
-    pub(crate) fn fault(&self) -> Option<&'static str> {
-        let of_port = (self.target.port == 0).then_some("port 0 cannot be connected to");
+    /// Why the endpoint cannot serve this port, if it cannot.
+    pub(crate) fn fault(&self, port: &Port) -> Option<&'static str> {
+        let of_port = match (port.protocol, self.target.port) {
+            (Protocol::Any, 0) => None,
+            (Protocol::Any, _) => Some("a whole address keeps its ports, so the port must be 0"),
+            (_, 0) => Some("port 0 cannot be connected to"),
+            (_, first) if port.last_from(first).is_none() => Some("its range ends after 65535"),
+            _ => None,
+        };
         of_port.or_else(|| address_fault(self.target.ip))
     }
 
     /// Sorts by address, and puts the entry that counts first among repeats.
     pub(crate) fn rank(&self) -> impl Ord + '_ {
-        (self.target, self.location, self.readiness, &self.hints)
+        let load = (self.is_backup, Reverse(self.weight));
+        (
+            self.target,
+            self.location,
+            self.readiness,
+            load,
+            &self.hints,
+        )
     }
 }
 
-fn address_fault(ip: IpAddr) -> Option<&'static str> {
+pub(super) fn address_fault(ip: IpAddr) -> Option<&'static str> {
     if ip.is_unspecified() || ip.is_multicast() {
         return Some("it is not the address of one host");
     }
@@ -154,12 +199,12 @@ fn address_fault(ip: IpAddr) -> Option<&'static str> {
 }
 
 /// What a node answers to a load balancer's health check: how many distinct, usable addresses of this
-/// version the ready, local ones among `endpoints` have. Their ports do not matter.
+/// version the ready, local ones with some weight have. Their ports do not matter.
 pub fn count_local_endpoints(
     endpoints: impl IntoIterator<Item = impl Borrow<Endpoint>>,
     version: IpVersion,
 ) -> usize {
-    let serves = |it: &Endpoint| it.is_local() && it.readiness == Readiness::Ready;
+    let serves = |it: &Endpoint| it.is_local() && it.readiness == Readiness::Ready && it.weight > 0;
     let serving = endpoints.into_iter().filter(|it| serves(it.borrow()));
     let addresses = serving.map(|it| it.borrow().target.ip);
     let counts = |&ip: &IpAddr| IpVersion::of(ip) == version && address_fault(ip).is_none();

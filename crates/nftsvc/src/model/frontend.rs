@@ -1,36 +1,11 @@
 use std::fmt;
-use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use nftwire::IpVersion;
 
-/// The transport protocol of a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Protocol {
-    /// TCP.
-    Tcp,
-    /// UDP.
-    Udp,
-    /// SCTP.
-    Sctp,
-}
-
-impl Protocol {
-    pub(crate) const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-        })
-    }
-}
+use super::Config;
+use super::endpoint::address_fault;
 
 /// One way in to a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +16,7 @@ pub struct Frontend {
     pub(crate) node_port: u16,
     pub(crate) policy: Policy,
     pub(crate) sources: Sources,
+    pub(crate) source_translation: SourceTranslation,
 }
 
 impl Frontend {
@@ -66,6 +42,14 @@ impl Frontend {
         Self::new(FrontendKind::NodePort, None, port)
     }
 
+    /// The port's own number on one of the node's addresses, or with `0.0.0.0` or `::` on all of
+    /// them in that IP version. Clients keep their address, but for [pods](Config::pods): their
+    /// replies could pass the node by. `127.0.0.1` needs [`Config::loopback_host_ports`].
+    #[doc(alias = "hostPort")]
+    pub fn host_port(address: impl Into<IpAddr>) -> Self {
+        Self::new(FrontendKind::HostPort, Some(address.into()), 0)
+    }
+
     fn new(kind: FrontendKind, address: Option<IpAddr>, node_port: u16) -> Self {
         Self {
             kind,
@@ -73,6 +57,7 @@ impl Frontend {
             node_port,
             policy: Policy::default(),
             sources: Sources::any(),
+            source_translation: SourceTranslation::default(),
         }
     }
 
@@ -83,11 +68,17 @@ impl Frontend {
         self
     }
 
-    /// Drops new connections from other clients. It works on load-balancer and external addresses;
-    /// a cluster IP or node port that asks for it is reported and not served.
+    /// Drops new connections from other clients. A cluster IP or node port that asks for it is
+    /// reported and not served.
     #[doc(alias = "loadBalancerSourceRanges")]
     pub fn sources(mut self, sources: Sources) -> Self {
         self.sources = sources;
+        self
+    }
+
+    /// Sets which source address the endpoints see, whatever the policy.
+    pub fn source_translation(mut self, translation: SourceTranslation) -> Self {
+        self.source_translation = translation;
         self
     }
 
@@ -116,20 +107,38 @@ impl Frontend {
         &self.sources
     }
 
+    /// Which source address the endpoints see.
+    pub fn get_source_translation(&self) -> &SourceTranslation {
+        &self.source_translation
+    }
+
     /// Why the frontend cannot be served, if it cannot.
-    pub(crate) fn fault(&self) -> Option<&'static str> {
-        use FrontendKind::{ExternalIp, LoadBalancer};
+    pub(crate) fn fault(&self, config: &Config) -> Option<&'static str> {
+        use FrontendKind::{ClusterIp, HostPort, NodePort};
+        if let SourceTranslation::Address(source) = self.source_translation {
+            if address_fault(source).is_some() || source.is_loopback() {
+                return Some("its source address is not one that a host can answer to");
+            }
+            if (self.address).is_some_and(|ip| ip.is_ipv4() != source.is_ipv4()) {
+                return Some("its source address has the other IP version");
+            }
+        }
         match self.address {
             None if self.node_port == 0 => Some("port 0 cannot be connected to"),
-            Some(ip) if ip.is_unspecified() => Some("the unspecified address cannot be served"),
+            Some(ip) if ip.is_unspecified() && self.kind != HostPort => {
+                Some("the unspecified address cannot be served")
+            }
+            Some(IpAddr::V4(ip)) if ip.is_loopback() && self.kind == HostPort => {
+                (!config.loopback_host_ports).then_some("loopback host ports are turned off")
+            }
             Some(ip) if ip.is_loopback() => Some("a loopback address cannot be served"),
             Some(ip) if ip.is_multicast() => Some("a multicast address cannot be served"),
             Some(IpAddr::V4(ip)) if ip.is_broadcast() => {
                 Some("the broadcast address cannot be served")
             }
             Some(ip) if ip.to_canonical() != ip => Some("no packet carries an IPv4-mapped address"),
-            _ if self.sources.0.is_some() && !matches!(self.kind, LoadBalancer | ExternalIp) => {
-                Some("only load-balancer and external addresses can have source ranges")
+            _ if self.sources.0.is_some() && matches!(self.kind, ClusterIp | NodePort) => {
+                Some("a cluster IP or a node port cannot have source ranges")
             }
             _ => None,
         }
@@ -138,7 +147,8 @@ impl Frontend {
 
 /// The kinds of frontend. When Services claim the same address and port, the kind that comes first
 /// here wins, and then the lowest id. As with kube-proxy, another port of the same address is no
-/// conflict. An invalid Service yields its cluster IPs and node ports to a valid one.
+/// conflict. An exact port beats a range and a range a whole address, which is no conflict either;
+/// ranges that overlap are one. An invalid Service yields its cluster IPs and node ports to a valid one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum FrontendKind {
@@ -150,6 +160,8 @@ pub enum FrontendKind {
     ExternalIp,
     /// See [`Frontend::node_port`].
     NodePort,
+    /// See [`Frontend::host_port`].
+    HostPort,
 }
 
 impl fmt::Display for FrontendKind {
@@ -159,6 +171,7 @@ impl fmt::Display for FrontendKind {
             Self::LoadBalancer => "load balancer",
             Self::ExternalIp => "external IP",
             Self::NodePort => "node port",
+            Self::HostPort => "host port",
         })
     }
 }
@@ -167,7 +180,7 @@ impl fmt::Display for FrontendKind {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Policy {
-    /// Any endpoint. Everything but a cluster IP then masquerades all of its clients.
+    /// Any endpoint. Everything but a cluster IP or a host port then masquerades all of its clients.
     #[default]
     Cluster,
     /// Only endpoints on this node; packets are dropped if all are elsewhere.
@@ -175,6 +188,24 @@ pub enum Policy {
     /// On a cluster IP this holds for every client. On the other kinds it holds for clients from
     /// outside, who keep their address, while pods and the node itself reach any endpoint.
     Local,
+}
+
+/// Which source address the endpoints of a frontend see. One that is sent to itself never sees its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum SourceTranslation {
+    /// As the kind of frontend and its [`Policy`] have it.
+    #[default]
+    Automatic,
+    /// The client's. The endpoints must route their replies back through this node.
+    Keep,
+    /// The node's address on the way to the endpoint.
+    Masquerade,
+    /// The node's for clients in these networks, such as the endpoints' neighbours, and otherwise
+    /// the client's.
+    MasqueradeFrom(Arc<[IpNet]>),
+    /// This one, which must be routed to this node. A node port masquerades in the other IP version.
+    Address(IpAddr),
 }
 
 /// The clients that may open connections to a frontend.
@@ -198,67 +229,5 @@ impl Sources {
     /// The allowed networks, or `None` for everybody.
     pub fn networks(&self) -> Option<&[IpNet]> {
         self.0.as_deref()
-    }
-}
-
-/// What packets are sent to: an address, a protocol and a port. At most one Service owns it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Destination {
-    /// Unspecified for a node port.
-    pub(crate) ip: IpAddr,
-    pub(crate) protocol: Protocol,
-    pub(crate) port: u16,
-}
-
-impl Destination {
-    pub(crate) fn new(ip: IpAddr, protocol: Protocol, port: u16) -> Self {
-        Self { ip, protocol, port }
-    }
-
-    /// The address, or `None` for a node port.
-    pub fn address(&self) -> Option<IpAddr> {
-        (!self.is_node_port()).then_some(self.ip)
-    }
-
-    /// The IP version. A node port is one destination in each.
-    pub fn version(&self) -> IpVersion {
-        IpVersion::of(self.ip)
-    }
-
-    /// The protocol.
-    pub fn protocol(&self) -> Protocol {
-        self.protocol
-    }
-
-    /// The port.
-    pub fn port(&self) -> u16 {
-        self.port
-    }
-
-    pub(crate) fn as_node_port(self) -> Self {
-        Self::new(self.version().unspecified(), self.protocol, self.port)
-    }
-
-    pub(crate) fn is_node_port(&self) -> bool {
-        self.ip.is_unspecified()
-    }
-}
-
-/// A change looks destinations up many times, and the derived hash is slower.
-impl Hash for Destination {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u32(u32::from(self.port) << 8 | self.protocol as u32);
-        match self.ip {
-            IpAddr::V4(ip) => state.write_u32(ip.to_bits()),
-            IpAddr::V6(ip) => state.write_u128(ip.to_bits()),
-        }
-    }
-}
-
-/// Prints as `10.96.0.1:443/tcp`. A node port has the address `0.0.0.0` or `[::]`.
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = SocketAddr::new(self.ip, self.port);
-        f.pad(&format!("{address}/{}", self.protocol))
     }
 }

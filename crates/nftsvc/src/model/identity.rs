@@ -6,7 +6,7 @@ use std::sync::Arc;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use siphasher::sip128::SipHasher;
 
-use super::service::{Port, Service};
+use super::{Port, Service};
 
 /// The longest comment that `nft` loads.
 const COMMENT_BYTES: usize = 128;

@@ -25,6 +25,8 @@ pub enum ProblemKind {
     InvalidEndpoint,
     /// One frontend belongs to another Service. This one takes over when that one lets go.
     Conflict,
+    /// An endpoint gets no connections, because a hash has too few buckets.
+    IdleEndpoint,
     /// A setting has no effect.
     IgnoredSetting,
     /// Another program keeps changing our tables.

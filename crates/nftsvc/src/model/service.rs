@@ -1,8 +1,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::endpoint::Endpoint;
-use super::frontend::{Frontend, Protocol};
+use super::port::{Port, extend_tightly};
+
+/// The same on every node and in every release: changing it moves every flow.
+pub(crate) const HASH_BUCKETS: u32 = 1024;
 
 /// Ports that share a name, session affinity and a way of balancing.
 ///
@@ -16,6 +18,8 @@ pub struct Service {
     pub(crate) ports: Vec<Port>,
     pub(crate) affinity: Option<Duration>,
     pub(crate) balancing: Balancing,
+    pub(crate) hash_buckets: u32,
+    pub(crate) forwarding: Forwarding,
     pub(crate) fault: Option<Box<(String, String)>>,
 }
 
@@ -30,6 +34,8 @@ impl Service {
             ports: Vec::new(),
             affinity: None,
             balancing: Balancing::default(),
+            hash_buckets: HASH_BUCKETS,
+            forwarding: Forwarding::default(),
             fault: None,
         }
     }
@@ -56,6 +62,20 @@ impl Service {
     /// Sets how new connections choose an endpoint. [Affinity](Self::affinity) overrides it.
     pub fn balancing(mut self, balancing: Balancing) -> Self {
         self.balancing = balancing;
+        self
+    }
+
+    /// Sets how many buckets a [hash](Balancing) spreads over the endpoints: a power of two from 16
+    /// to 65,536, and 1,024 by default. Each is a map element for each frontend. With ten for each
+    /// endpoint hardly any goes without, and with a hundred their shares are within a fifth or so.
+    pub fn hash_buckets(mut self, buckets: u32) -> Self {
+        self.hash_buckets = buckets;
+        self
+    }
+
+    /// Sets how packets get to endpoints on other nodes.
+    pub fn forwarding(mut self, forwarding: Forwarding) -> Self {
+        self.forwarding = forwarding;
         self
     }
 
@@ -89,6 +109,16 @@ impl Service {
     pub fn get_balancing(&self) -> Balancing {
         self.balancing
     }
+
+    /// How many buckets a hash spreads over the endpoints.
+    pub fn get_hash_buckets(&self) -> u32 {
+        self.hash_buckets
+    }
+
+    /// How packets get to endpoints on other nodes.
+    pub fn get_forwarding(&self) -> Forwarding {
+        self.forwarding
+    }
 }
 
 impl From<&Service> for Service {
@@ -100,14 +130,16 @@ impl From<&Service> for Service {
 /// How a new connection chooses among the usable endpoints.
 ///
 /// The hashes are consistent: nodes that see the same endpoints choose alike, and when one of n
-/// endpoints goes, only its own share of the clients moves. They spread 1,024 buckets over the
-/// endpoints, which costs that many map elements for each frontend and grows uneven beyond about
-/// a hundred endpoints. From about two hundred on, some endpoints get no bucket. A kernel without
-/// `nft_hash` chooses at random instead, which is reported as a [`Problem`](crate::Problem).
+/// endpoints goes, only its own share of the clients moves. They spread
+/// [buckets](Service::hash_buckets) over the endpoints. If any has a [weight](crate::Endpoint::weight)
+/// but 1, each gets its share to the bucket, and a few more clients move.
+///
+/// An endpoint that gets no bucket is a [`Problem`](crate::Problem). So is a kernel without
+/// `nft_hash`, which chooses at random instead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Balancing {
-    /// At random, with equal odds.
+    /// At random, by the endpoints' weights.
     #[default]
     Random,
     /// By a hash of the client's address and port.
@@ -116,109 +148,14 @@ pub enum Balancing {
     SourceHash,
 }
 
-/// One port of a Service: where it is offered, and who serves it.
-///
-/// Frontends and endpoints of both IP versions may be mixed. A frontend uses the endpoints of its
-/// own version.
-///
-/// A port may have 1,024 frontends and 65,536 endpoints, and a frontend 16,384 source ranges. More
-/// make the Service invalid.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Port {
-    pub(crate) protocol: Protocol,
-    pub(crate) number: u16,
-    pub(crate) name: Option<Box<str>>,
-    pub(crate) frontends: Vec<Frontend>,
-    pub(crate) endpoints: Vec<Endpoint>,
-}
-
-impl Port {
-    /// A port without frontends or endpoints.
-    pub fn new(protocol: Protocol, number: u16) -> Self {
-        Self {
-            protocol,
-            number,
-            name: None,
-            frontends: Vec::new(),
-            endpoints: Vec::new(),
-        }
-    }
-
-    /// A TCP port.
-    pub fn tcp(number: u16) -> Self {
-        Self::new(Protocol::Tcp, number)
-    }
-
-    /// A UDP port.
-    pub fn udp(number: u16) -> Self {
-        Self::new(Protocol::Udp, number)
-    }
-
-    /// An SCTP port.
-    pub fn sctp(number: u16) -> Self {
-        Self::new(Protocol::Sctp, number)
-    }
-
-    /// Names the port, so that its clients keep their affinity when its number changes.
-    pub fn name(mut self, name: impl AsRef<str>) -> Self {
-        self.name = Some(name.as_ref().into());
-        self
-    }
-
-    /// Adds a frontend.
-    pub fn frontend(self, frontend: Frontend) -> Self {
-        self.frontends([frontend])
-    }
-
-    /// Adds frontends. An address that is repeated is one frontend, and keeps its source ranges.
-    pub fn frontends(mut self, frontends: impl IntoIterator<Item = Frontend>) -> Self {
-        extend_tightly(&mut self.frontends, frontends);
-        self
-    }
-
-    /// Adds an endpoint.
-    pub fn endpoint(self, endpoint: Endpoint) -> Self {
-        self.endpoints([endpoint])
-    }
-
-    /// Adds endpoints. One that is repeated counts once, and a local or readier entry wins.
-    pub fn endpoints(mut self, endpoints: impl IntoIterator<Item = Endpoint>) -> Self {
-        extend_tightly(&mut self.endpoints, endpoints);
-        self
-    }
-
-    /// The protocol.
-    pub fn protocol(&self) -> Protocol {
-        self.protocol
-    }
-
-    /// The port number of every frontend but the node ports.
-    pub fn number(&self) -> u16 {
-        self.number
-    }
-
-    /// The name, if it has one.
-    pub fn get_name(&self) -> Option<&str> {
-        self.name.as_deref()
-    }
-
-    /// The frontends, in the order in which they were added.
-    pub fn get_frontends(&self) -> &[Frontend] {
-        &self.frontends
-    }
-
-    /// The endpoints, in the order in which they were added.
-    pub fn get_endpoints(&self) -> &[Endpoint] {
-        &self.endpoints
-    }
-}
-
-/// Most lists hold one item and live as long as the Service, so short ones get no spare room.
-fn extend_tightly<T>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
-    let items = items.into_iter();
-    if list.len() < 8 {
-        list.reserve_exact(items.size_hint().0);
-    }
-    list.extend(items);
+/// How packets for load-balancer and external addresses get to an endpoint on another node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Forwarding {
+    /// By nftables, as the frontend's [`Policy`](crate::Policy) has it.
+    #[default]
+    Nat,
+    /// Unchanged, by a second datapath, to a node that serves them and answers the client itself. It
+    /// takes a Local policy and single TCP or UDP ports. See [`Route::direct`](crate::Route::direct).
+    Direct,
 }

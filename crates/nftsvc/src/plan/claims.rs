@@ -1,5 +1,6 @@
 //! Who owns a destination that several Services ask for.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
@@ -31,6 +32,9 @@ pub(super) struct Claims {
     handed_over: Vec<Destination>,
     /// How many claims have lost. Usually none has, and then nobody needs to be looked up.
     losers: usize,
+    /// The destinations that are ranges, and the most by which a last port ever lay after a first.
+    ranges: BTreeSet<Destination>,
+    widest: u16,
 }
 
 impl Claims {
@@ -60,6 +64,26 @@ impl Claims {
             self.handed_over.extend((place == 0).then_some(destination));
         }
         claims.insert(place, claim);
+        if destination.is_range() {
+            self.ranges.insert(destination);
+            self.widest = self.widest.max(destination.last - destination.port);
+            self.touch_overlapping(destination);
+        }
+    }
+
+    /// The other ranges that have a port in common with this destination, if it is a range.
+    fn overlapping(&self, to: Destination) -> impl Iterator<Item = Destination> {
+        let starting_at = |port, last| Destination { port, last, ..to };
+        let first = starting_at(to.port.saturating_sub(self.widest), 0);
+        let near =
+            (to.is_range()).then(|| self.ranges.range(first..=starting_at(to.last, u16::MAX)));
+        let near = near.into_iter().flatten().copied();
+        near.filter(move |it| it.last >= to.port && *it != to)
+    }
+
+    fn touch_overlapping(&mut self, to: Destination) {
+        let others = Vec::from_iter(self.overlapping(to));
+        self.handed_over.extend(others);
     }
 
     fn remove(&mut self, destination: Destination, rank: Rank, service: &Arc<str>) {
@@ -69,20 +93,24 @@ impl Claims {
             claims.get_mut().remove(place);
             if claims.get().is_empty() {
                 claims.remove();
+                self.ranges.remove(&destination);
             } else {
                 self.losers -= 1;
                 self.handed_over.extend((place == 0).then_some(destination));
             }
+            self.touch_overlapping(destination);
         }
     }
 
-    /// The claim that beats this Service's, if one does.
-    pub fn rival(&self, destination: Destination, service: &str) -> Option<&Claim> {
-        if self.losers == 0 {
+    /// The claim that beats this Service's, if one does, and what it is for. A range yields to any
+    /// lower claim that overlaps it, even one that has lost itself, so that no chain of them matters.
+    pub fn rival(&self, to: Destination, service: &str) -> Option<(Destination, &Claim)> {
+        if self.losers == 0 && !to.is_range() {
             return None;
         }
-        let winner = self.by_destination.get(&destination)?.first()?;
-        (*winner.1 != *service).then_some(winner)
+        let lowest = |it| Some((it, self.by_destination.get(&it)?.first()?));
+        let all = self.overlapping(to).chain([to]).filter_map(lowest);
+        all.min_by_key(|it| it.1).filter(|it| *it.1.1 != *service)
     }
 
     /// Everybody who claims a destination whose winner changed since the last call.

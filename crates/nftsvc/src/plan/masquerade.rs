@@ -1,9 +1,11 @@
 //! Who is masqueraded. The mark, the second lookup and socket balancing only carry this out.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use nftwire::IpVersion;
 
-use crate::model::{Config, FrontendKind, Pods};
+use crate::model::{Config, Frontend, FrontendKind, Pods, SourceTranslation};
 use crate::networks;
 
 /// Which clients of a route are masqueraded. An endpoint that is sent to itself always is.
@@ -15,6 +17,48 @@ pub(crate) enum Masquerading {
     All,
     /// There, under a Local policy. Outside clients stay on this node, and pods are routed to it.
     OnlyNode,
+}
+
+/// A route's own say in that, which overrules its [`Masquerading`]. Other clients keep their address.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct OwnSource {
+    pub masquerades_pods: bool,
+    /// Sorted, without overlaps. A network of length 0 is everybody.
+    pub masqueraded: Box<[IpNet]>,
+    /// What these get in place of the node's address.
+    pub address: Option<IpAddr>,
+}
+
+impl OwnSource {
+    pub(super) fn of(frontend: &Frontend, version: IpVersion) -> Option<Self> {
+        let everybody = || [IpNet::new_assert(version.unspecified(), 0)].into();
+        let mut own = Self::default();
+        match &frontend.source_translation {
+            SourceTranslation::Automatic if frontend.kind != FrontendKind::HostPort => return None,
+            SourceTranslation::Automatic => own.masquerades_pods = true,
+            SourceTranslation::Keep => {}
+            SourceTranslation::Masquerade => own.masqueraded = everybody(),
+            SourceTranslation::MasqueradeFrom(networks) => {
+                own.masqueraded = networks::of_version(networks, version).into();
+            }
+            &SourceTranslation::Address(address) => {
+                own.masqueraded = everybody();
+                own.address = (IpVersion::of(address) == version).then_some(address);
+            }
+        }
+        Some(own)
+    }
+
+    /// In the embedder's words.
+    pub(super) fn told(&self) -> SourceTranslation {
+        match (self.address, &*self.masqueraded) {
+            (Some(address), _) => SourceTranslation::Address(address),
+            _ if self.masquerades_pods => SourceTranslation::Automatic,
+            (_, []) => SourceTranslation::Keep,
+            (_, [all]) if all.prefix_len() == 0 => SourceTranslation::Masquerade,
+            (_, networks) => SourceTranslation::MasqueradeFrom(networks.into()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

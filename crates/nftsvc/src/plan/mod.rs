@@ -1,19 +1,25 @@
 //! Decides what each frontend means and who owns it. Knows nothing of how nftables keeps that.
 
+mod change;
 mod claims;
 mod desired;
+mod direct;
 mod invalid;
 mod masquerade;
 mod planner;
+mod pool;
 mod pools;
 mod requests;
 mod route;
 mod selection;
+mod shares;
 mod sources;
 
-pub use route::{Change, Feature, Route};
+pub use change::Change;
+pub use direct::Direct;
+pub use route::{Feature, Route};
 
 pub(crate) use masquerade::{Client, Masquerading};
 pub(crate) use planner::{Inputs, Notes, Planner};
-pub(crate) use pools::HASH_BUCKETS;
-pub(crate) use route::{Affinity, Choice, Hashing, Pool, Routes, Terms};
+pub(crate) use pool::{Affinity, Choice, Hashing, Pool};
+pub(crate) use route::{Routes, Terms};

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use nftwire::IpVersion;
 use smallvec::SmallVec;
 
+use super::change::Change;
 use super::claims::{Claims, Held, rank};
 use super::desired::{Desired, Intent};
 use super::requests::{self, Requests};
-use super::route::{Change, Route, Routes};
+use super::route::{Route, Routes};
 use super::{invalid, pools, selection};
-use crate::model::{AddrPort, Balancing, Config, Destination, FrontendKind, Protocol, Service};
+use crate::model::{AddrPort, Config, Destination, FrontendKind, Protocol, Service};
 use crate::model::{Problem, ProblemKind, count_local_endpoints};
 
 #[derive(Debug, Default)]
@@ -145,9 +146,12 @@ impl Planner {
         let mut conflicts = Vec::new();
         let mut wins = |destination, kind: FrontendKind| {
             let rival = self.claims.rival(destination, id);
-            conflicts.extend(rival.map(|((theirs, _), owner)| {
+            conflicts.extend(rival.map(|(there, ((theirs, _), owner))| {
                 let field = format!("{kind} {destination}");
-                let cause = format!("Service {owner} has it as its {theirs}");
+                let cause = match there == destination {
+                    true => format!("Service {owner} has it as its {theirs}"),
+                    false => format!("it overlaps {theirs} {there} of Service {owner}"),
+                };
                 Problem::new(ProblemKind::Conflict, subject, field, cause)
             }));
             rival.is_none()
@@ -158,13 +162,7 @@ impl Planner {
                 requests.retain(|request| wins(request.destination, request.terms.kind));
                 problems.append(&mut conflicts);
                 notes.list_serving(service, &requests);
-                let mut balancing = service.balancing;
-                if !inputs.can_hash && std::mem::take(&mut balancing) != Balancing::Random {
-                    let cause = "the kernel lacks nft_hash, so endpoints are chosen at random";
-                    let kind = ProblemKind::IgnoredSetting;
-                    problems.push(Problem::new(kind, subject, "balancing", cause));
-                }
-                pools::routes(id, service, balancing, &inputs.config.node, requests)
+                pools::routes(id, service, inputs, requests, &mut problems)
             }
             (Draft::Compile(_), None) => SmallVec::new(),
             // We cannot compile this Service again, so a frontend that it loses never returns. Its
@@ -210,8 +208,8 @@ impl Notes {
         for version in [IpVersion::V4, IpVersion::V6] {
             let mut checked = requests.iter().filter(|it| it.terms.has_outside_pool);
             if checked.any(|request| request.destination.version() == version) {
-                let endpoints = service.ports.iter().flat_map(|port| &port.endpoints);
-                let valid = endpoints.filter(|endpoint| endpoint.fault().is_none());
+                let valid = (service.ports.iter())
+                    .flat_map(|port| port.endpoints.iter().filter(|it| it.fault(port).is_none()));
                 let count = count_local_endpoints(valid, version);
                 (self.local_endpoints).push((service.id.clone(), version, count));
             }

@@ -1,93 +1,137 @@
 //! Gives a Service's requests their endpoints.
 
 use std::cell::LazyCell;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::requests::{Request, Requests};
-use super::route::{Affinity, Choice, Hashing, Pool, Route};
+use super::direct::Direct;
+use super::planner::Inputs;
+use super::pool::{Affinity, Choice, Hashing, Pool};
+use super::requests::{self, Request, Requests};
+use super::route::Route;
 use super::selection::{self, Endpoints};
-use crate::model::identity::{hash, port_key};
-use crate::model::{AddrPort, Balancing, Endpoint, Location, Node, Policy, Readiness, Service};
-
-/// The same on every node and in every release: changing it moves every flow.
-pub(crate) const HASH_BUCKETS: u32 = 1024;
+use super::shares;
+use crate::model::identity::port_key;
+use crate::model::{Balancing, Endpoint, Location, Node, Policy, Problem, ProblemKind};
+use crate::model::{Readiness, Service};
 
 /// The requests are grouped by port and IP version. The result is sorted by destination.
 pub(super) fn routes(
     id: &Arc<str>,
     service: &Service,
-    balancing: Balancing,
-    node: &Node,
+    inputs: &Inputs<'_>,
     requests: Requests,
+    problems: &mut Vec<Problem>,
 ) -> SmallVec<[Route; 1]> {
+    let mut report = |kind, field: String, cause: String| {
+        let problem = Problem::new(kind, Some(&service.id), field, cause);
+        problems.extend((!problems.contains(&problem)).then_some(problem));
+    };
+    let mut balancing = service.balancing;
+    if !inputs.can_hash && std::mem::take(&mut balancing) != Balancing::Random {
+        let cause = "the kernel lacks nft_hash, so endpoints are chosen at random";
+        report(
+            ProblemKind::IgnoredSetting,
+            "balancing".into(),
+            cause.into(),
+        );
+    }
     let mut routes = SmallVec::<[Route; 1]>::with_capacity(requests.len());
-    let group = |request: &Request| (request.port, request.destination.version());
+    let group = |it: &Request| (it.port, it.destination.version(), it.is_shifted);
     let mut requests = requests.into_iter().peekable();
-    while let Some((position, version)) = requests.peek().map(group) {
+    while let Some(this @ (position, version, is_shifted)) = requests.peek().map(group) {
         let port = &service.ports[position];
         let all = selection::distinct(port, version);
-        let refuses = all.iter().all(|it| it.readiness == Readiness::Lingering);
+        let refuses = (all.iter()).all(|it| it.readiness == Readiness::Lingering || it.weight == 0);
         // Each is made when a frontend first needs it, and is shared with the port's others.
         let [cluster, local] = [Policy::Cluster, Policy::Local].map(|policy| {
             let all = &all;
             LazyCell::new(move || {
-                let mut endpoints = selection::select(all, policy, node);
-                let choice = match service.affinity {
-                    _ if endpoints.is_empty() => Choice::Random,
-                    Some(timeout) => Choice::Affinity(Arc::new(Affinity {
-                        port: port_key(id, port),
-                        local: policy == Policy::Local,
-                        timeout: whole_seconds(timeout),
-                        position,
-                    })),
-                    None if balancing == Balancing::Random => Choice::Random,
-                    None => hashing(balancing, &mut endpoints),
+                let mut chosen = selection::select(all, policy, &inputs.config.node);
+                let (mut closed, selected) = (Endpoints::new(), chosen.len());
+                let weights = || shares::slots(chosen.iter().map(|it| it.weight));
+                let choice = match service.affinity.filter(|_| !is_shifted) {
+                    Some(timeout) => {
+                        closed = selection::closed(all, policy);
+                        Choice::Affinity(Arc::new(Affinity {
+                            port: port_key(id, port),
+                            local: policy == Policy::Local,
+                            timeout: whole_seconds(timeout),
+                            weights: weights(),
+                            closed: closed.iter().map(|it| it.target).collect(),
+                            position,
+                        }))
+                    }
+                    None if balancing == Balancing::Random || chosen.is_empty() => {
+                        weights().map_or(Choice::Random, Choice::Weighted)
+                    }
+                    None => hashing(balancing, service.hash_buckets, &mut chosen),
                 };
-                let here = endpoints
-                    .iter()
-                    .filter(|it| it.location != Location::Remote);
-                let here: SmallVec<[_; 8]> = here.map(|it| it.target.ip).collect();
-                let endpoints = endpoints.iter().map(|it| it.target).collect();
-                (Pool { endpoints, choice }, here)
+                let here =
+                    (chosen.iter().chain(&closed)).filter(|it| it.location != Location::Remote);
+                let endpoints = chosen.iter().map(|it| it.target).collect();
+                Made {
+                    pool: Pool { endpoints, choice },
+                    here: here.map(|it| it.target.ip).collect(),
+                    idle: selected - chosen.len(),
+                }
             })
         });
-        while let Some(request) = requests.next_if(|it| group(it) == (position, version)) {
+        while let Some(request) = requests.next_if(|it| group(it) == this) {
             let (first, outside) = match request.policy {
                 Policy::Cluster => (&*cluster, None),
                 Policy::Local if request.terms.has_outside_pool => (&*cluster, Some(&*local)),
                 Policy::Local => (&*local, None),
             };
-            let mut hairpins = first.1.clone();
-            if let Some(outside) = outside {
-                // Under an external Local policy, a pod of another node comes by without masquerade.
-                hairpins = SmallVec::from_iter(first.0.endpoints.iter().map(|it| it.ip));
-                let is_new = |ip: &&_| {
-                    first
-                        .0
-                        .endpoints
-                        .binary_search_by_key(*ip, |it| it.ip)
-                        .is_err()
-                };
-                hairpins.extend(outside.1.iter().filter(is_new).copied());
-                hairpins.sort_unstable();
+            if let Some(made) = [first].into_iter().chain(outside).find(|it| it.idle > 0) {
+                let (idle, buckets) = (made.idle, service.hash_buckets);
+                let all = idle + made.pool.endpoints.len();
+                let cause = format!("{idle} of {all} endpoints get none of {buckets} hash buckets");
+                report(ProblemKind::IdleEndpoint, requests::describe(port), cause);
             }
-            hairpins.dedup();
-            routes.push(Route {
+            let mut route = Route {
                 service: id.clone(),
                 destination: request.destination,
                 terms: request.terms,
-                pool: first.0.clone(),
-                outside: outside.map(|it| it.0.clone().into()),
+                pool: first.pool.clone(),
+                outside: outside.map(|it| it.pool.clone().into()),
                 refuses,
-                hairpins: hairpins[..].into(),
-            });
+                hairpins: hairpins(first, outside),
+                counted: Box::default(),
+                direct: request.is_direct.then(|| direct(&all, service).into()),
+            };
+            if inputs.config.count_connections {
+                let reachable = foldhash::HashSet::from_iter(route.all_endpoints().copied());
+                let targets = all.iter().map(|it| it.target);
+                route.counted = targets.filter(|it| !reachable.contains(it)).collect();
+            }
+            routes.push(route);
         }
     }
     routes.sort_unstable_by_key(|route| route.destination);
     routes
+}
+
+struct Made {
+    pool: Pool,
+    /// The addresses of its endpoints that may be on this node.
+    here: SmallVec<[IpAddr; 8]>,
+    /// How many endpoints a hash has left out.
+    idle: usize,
+}
+
+fn hairpins(first: &Made, outside: Option<&Made>) -> Box<[IpAddr]> {
+    let mut hairpins = outside.unwrap_or(first).here.clone();
+    if outside.is_some() {
+        // Under an external Local policy, a pod of another node comes by without masquerade.
+        hairpins.extend(first.pool.reachable().map(|it| it.ip));
+    }
+    hairpins.sort_unstable();
+    hairpins.dedup();
+    hairpins[..].into()
 }
 
 /// Rounds up. Affinity counts in seconds, which every datapath and clock rate keeps exactly.
@@ -96,41 +140,20 @@ fn whole_seconds(timeout: Duration) -> Duration {
 }
 
 /// Also leaves out the endpoints that win no bucket, as they get no connection.
-fn hashing(by: Balancing, endpoints: &mut Endpoints<'_>) -> Choice {
-    let buckets = buckets(endpoints);
-    endpoints.retain(|endpoint| buckets.contains(&endpoint.target));
+fn hashing(by: Balancing, count: u32, endpoints: &mut Endpoints<'_>) -> Choice {
+    let weighted = Vec::from_iter(endpoints.iter().map(|it| (it.target, it.weight)));
+    let buckets = shares::buckets(&weighted, count);
+    let winners = foldhash::HashSet::from_iter(&buckets);
+    endpoints.retain(|endpoint| winners.contains(&endpoint.target));
     Choice::Hashing(Arc::new(Hashing { by, buckets }))
 }
 
-/// Rendezvous hashing: each bucket goes to the endpoint that scores highest for it. That needs no
-/// history, and an endpoint that comes or goes moves no bucket between two others.
-fn buckets(endpoints: &[&Endpoint]) -> Box<[AddrPort]> {
-    let seed = |e: &&Endpoint| (hash(e.address().to_string().as_bytes()) as u64, e.target);
-    let seeds: Vec<_> = endpoints.iter().map(seed).collect();
-    let winner = |bucket| seeds.iter().max_by_key(|(seed, _)| score(*seed, bucket));
-    let winners = (0..HASH_BUCKETS).filter_map(winner);
-    winners.map(|&(_, endpoint)| endpoint).collect()
-}
-
-/// The output of the SplitMix64 generator with this seed, at this position.
-fn score(seed: u64, bucket: u32) -> u64 {
-    let x = seed.wrapping_add(u64::from(bucket).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_buckets_of_an_endpoint_that_goes_move() {
-        let all = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10].map(|it| Endpoint::remote(([10, 0, 0, it], 80)));
-        let all: Vec<_> = all.iter().collect();
-        let (before, after) = (buckets(&all), buckets(&all[1..]));
-        let moved: Vec<_> = before.iter().zip(&after).filter(|(a, b)| a != b).collect();
-        assert!(moved.iter().all(|(from, _)| **from == all[0].target));
-        assert!((70..135).contains(&moved.len()), "{}", moved.len());
+fn direct(all: &[&Endpoint], service: &Service) -> Direct {
+    let serving = selection::select(all, Policy::Cluster, &Node::new());
+    let serves = |it: &Endpoint| serving.binary_search_by_key(&it.target, |it| it.target);
+    let weighted = |it: &&Endpoint| (it.target, serves(it).map_or(0, |_| it.weight));
+    Direct {
+        endpoints: all.iter().map(weighted).collect(),
+        hash_buckets: service.hash_buckets,
     }
 }

@@ -1,6 +1,5 @@
 //! What a frontend means. A new property of frontends is a field of [`Terms`], and a [`Feature`].
 
-use std::cell::LazyCell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,10 +8,12 @@ use ipnet::IpNet;
 use nftwire::IpVersion;
 use smallvec::SmallVec;
 
-use super::masquerade::Masquerading;
+use super::direct::Direct;
+use super::masquerade::{Masquerading, OwnSource};
+use super::pool::{Choice, Pool};
 use super::sources::{self, Ranges};
 use crate::model::{AddrPort, Balancing, Config, Destination, Frontend, FrontendKind};
-use crate::model::{Policy, Port};
+use crate::model::{Policy, Port, Protocol, SourceTranslation};
 
 /// The routes of Services that have any, by short id, each list sorted by destination.
 pub(crate) type Routes = foldhash::HashMap<Arc<str>, Arc<[Route]>>;
@@ -27,6 +28,9 @@ pub struct Route {
     pub(crate) outside: Option<Box<Pool>>,
     pub(crate) refuses: bool,
     pub(crate) hairpins: Box<[IpAddr]>,
+    /// If connections are counted: the sorted endpoints that are in no pool, and keep their count.
+    pub(crate) counted: Box<[AddrPort]>,
+    pub(crate) direct: Option<Box<Direct>>,
 }
 
 /// The part of a route that does not depend on the endpoints.
@@ -35,6 +39,7 @@ pub(crate) struct Terms {
     pub kind: FrontendKind,
     pub has_outside_pool: bool,
     pub masquerading: Masquerading,
+    pub own_source: Option<Box<OwnSource>>,
     pub sources: Ranges,
 }
 
@@ -45,6 +50,7 @@ impl Terms {
             kind,
             has_outside_pool,
             masquerading: Masquerading::of(kind, has_outside_pool),
+            own_source: None,
             sources: None,
         }
     }
@@ -53,6 +59,7 @@ impl Terms {
         let has_outside_pool = at.kind != FrontendKind::ClusterIp && at.policy == Policy::Local;
         let mut terms = Self::plain(at.kind, has_outside_pool);
         terms.sources = sources::allowed(port, at, version, config);
+        terms.own_source = OwnSource::of(at, version).map(Box::new);
         terms
     }
 
@@ -63,63 +70,10 @@ impl Terms {
             kind: _,
             has_outside_pool: _,
             masquerading: _,
+            own_source: _,
             sources,
         } = other;
         self.sources = sources::tighter(self.sources.take(), sources.as_deref());
-    }
-}
-
-/// The endpoints that one kind of client is sent to.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Pool {
-    /// Sorted, each once. The frontends of a port share it.
-    pub endpoints: Arc<[AddrPort]>,
-    pub choice: Choice,
-}
-
-/// How a new connection chooses among a pool's endpoints. An empty pool's choice is random.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Choice {
-    #[default]
-    Random,
-    Hashing(Arc<Hashing>),
-    Affinity(Arc<Affinity>),
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Hashing {
-    pub by: Balancing,
-    /// The endpoint of each value of the hash.
-    pub buckets: Box<[AddrPort]>,
-}
-
-#[derive(Debug, Eq)]
-pub(crate) struct Affinity {
-    /// A client keeps its endpoint on all pools with this [key](crate::model::identity::port_key).
-    pub port: u64,
-    /// Whether the pool is limited to this node. A port has one such list and one other.
-    pub local: bool,
-    pub timeout: Duration,
-    /// The place of the port in its Service. It only orders the output, and so is not compared.
-    pub position: usize,
-}
-
-impl PartialEq for Affinity {
-    fn eq(&self, other: &Self) -> bool {
-        (self.port, self.local, self.timeout) == (other.port, other.local, other.timeout)
-    }
-}
-
-impl Pool {
-    pub fn affinity(&self) -> Option<&Affinity> {
-        match &self.choice {
-            Choice::Affinity(affinity) => Some(affinity),
-            _ => None,
-        }
-    }
-
-    fn addresses(&self) -> Vec<SocketAddr> {
-        self.endpoints.iter().map(|&it| it.into()).collect()
     }
 }
 
@@ -142,6 +96,12 @@ pub enum Feature {
     Hairpin,
     /// Clients are [refused](Route::refuses).
     Refusal,
+    /// The endpoints have unequal [shares](Route::shares).
+    Weights,
+    /// The destination is a [range of ports](Destination::last_port) or a whole address.
+    PortRange,
+    /// It is a host port, or has its own [source translation](Route::source_translation).
+    SourceTranslation,
 }
 
 impl Route {
@@ -171,6 +131,29 @@ impl Route {
         self.outside.as_deref().map(Pool::addresses)
     }
 
+    /// The [endpoints](Self::endpoints), each with how many of the kernel's slots or buckets it has.
+    /// With affinity there are also those with 0, which only keep their clients.
+    pub fn shares(&self) -> Vec<(SocketAddr, u32)> {
+        self.pool.shares()
+    }
+
+    /// The same for the [outside endpoints](Self::outside_endpoints).
+    pub fn outside_shares(&self) -> Option<Vec<(SocketAddr, u32)>> {
+        self.outside.as_deref().map(Pool::shares)
+    }
+
+    /// Which source address the endpoints see.
+    pub fn source_translation(&self) -> SourceTranslation {
+        let own = self.terms.own_source.as_ref();
+        own.map_or(SourceTranslation::Automatic, |own| own.told())
+    }
+
+    /// What a second datapath needs, if the Service asks for [direct](crate::Forwarding::Direct)
+    /// forwarding here. It is no [`Feature`], since the route means the same without it.
+    pub fn direct(&self) -> Option<&Direct> {
+        self.direct.as_deref()
+    }
+
     /// Whether clients are refused, as the port has no usable endpoint on any node. Otherwise a
     /// client for which there is no endpoint is dropped.
     pub fn refuses(&self) -> bool {
@@ -184,6 +167,7 @@ impl Route {
 
     /// The affinity timeout. A route without endpoints has none.
     pub fn affinity(&self) -> Option<Duration> {
+        self.pool.reachable().next()?;
         self.pool.affinity().map(|affinity| affinity.timeout)
     }
 
@@ -218,17 +202,20 @@ impl Route {
         // No `..` and no `_ =>`, so that nothing new compiles until it is given a feature.
         let Self {
             service: _,
-            destination: _,
+            destination,
             terms,
             pool,
             outside: _,
             refuses,
             hairpins,
+            counted: _,
+            direct: _,
         } = self;
         let Terms {
             kind: _,
             has_outside_pool,
             masquerading,
+            own_source,
             sources,
         } = terms;
         let Pool {
@@ -238,14 +225,23 @@ impl Route {
         let all = [
             (Feature::SourceRanges, sources.is_some()),
             match choice {
-                Choice::Random => (Feature::Hashing, false),
+                Choice::Random | Choice::Weighted(_) => (Feature::Hashing, false),
                 Choice::Hashing(_) => (Feature::Hashing, true),
-                Choice::Affinity(_) => (Feature::Affinity, true),
+                Choice::Affinity(_) => (Feature::Affinity, self.affinity().is_some()),
             },
-            (Feature::Masquerade, *masquerading == Masquerading::All),
+            (
+                Feature::Masquerade,
+                *masquerading == Masquerading::All && own_source.is_none(),
+            ),
             (Feature::LocalPolicy, *has_outside_pool),
             (Feature::Hairpin, !hairpins.is_empty()),
             (Feature::Refusal, *refuses),
+            (Feature::Weights, pool.weights().is_some()),
+            (
+                Feature::PortRange,
+                destination.is_range() || destination.protocol == Protocol::Any,
+            ),
+            (Feature::SourceTranslation, own_source.is_some()),
         ];
         (all.into_iter()).filter_map(|(feature, needed)| needed.then_some(feature))
     }
@@ -256,8 +252,8 @@ impl Route {
     }
 
     /// Those of both pools, so one may come twice.
-    pub(crate) fn all_endpoints(&self) -> impl Iterator<Item = &AddrPort> {
-        self.pools().flat_map(|pool| &*pool.endpoints)
+    pub(crate) fn all_endpoints(&self) -> impl Iterator<Item = &AddrPort> + Clone {
+        self.pools().flat_map(Pool::reachable)
     }
 
     /// The route to a destination, among routes that are sorted by theirs.
@@ -280,57 +276,5 @@ impl Route {
         version: IpVersion,
     ) -> impl Iterator<Item = &Self> + Clone {
         (all.iter()).filter(move |route| route.destination.version() == version)
-    }
-}
-
-/// The routes of one Service before and after a commit, each sorted by destination.
-#[derive(Clone, Debug)]
-pub struct Change {
-    pub(crate) service: Arc<str>,
-    pub(crate) was_adopted: bool,
-    pub(crate) before: Option<Arc<[Route]>>,
-    pub(crate) after: Option<Arc<[Route]>>,
-}
-
-impl Change {
-    /// The id of the Service, as in [`Route::service`].
-    pub fn service(&self) -> &str {
-        &self.service
-    }
-
-    /// The routes that it had; none if it is new.
-    pub fn before(&self) -> &[Route] {
-        self.before.as_deref().unwrap_or_default()
-    }
-
-    /// The routes that it has now; none if it is gone.
-    pub fn after(&self) -> &[Route] {
-        self.after.as_deref().unwrap_or_default()
-    }
-
-    /// The planner hands back the very list that a Service had if its routes are the same.
-    pub(crate) fn differs(&self) -> bool {
-        self.before.as_ref().map(Arc::as_ptr) != self.after.as_ref().map(Arc::as_ptr)
-    }
-
-    /// Those that differ. A table does not record which route needs a hairpin, so routes that were
-    /// read from it list those of other routes too. Dropping one that another still needs is no change.
-    pub(crate) fn worth_telling(all: &[Self], were_read: bool) -> Vec<Self> {
-        let needed = LazyCell::new(|| {
-            let with_routes = all.iter().filter(|it| it.before.is_some());
-            let routes = with_routes.flat_map(Self::after);
-            foldhash::HashSet::from_iter(routes.flat_map(|route| &route.hairpins))
-        });
-        let is_same = |(old, new): (&Route, &Route)| {
-            let counts = |ip: &_| new.hairpins.binary_search(ip).is_ok() || !needed.contains(ip);
-            let mut old = old.clone();
-            old.hairpins = old.hairpins.into_iter().filter(counts).collect();
-            old == *new
-        };
-        let differs = |it: &&Self| {
-            let is_guess = (were_read || it.was_adopted) && it.before().len() == it.after().len();
-            it.differs() && !(is_guess && it.before().iter().zip(it.after()).all(is_same))
-        };
-        all.iter().filter(differs).cloned().collect()
     }
 }

@@ -12,7 +12,7 @@ pub(super) fn distinct(port: &Port, version: IpVersion) -> Endpoints<'_> {
     let usable = |endpoint: &&Endpoint| {
         IpVersion::of(endpoint.target.ip) == version
             && endpoint.readiness != Readiness::Down
-            && endpoint.fault().is_none()
+            && endpoint.fault(port).is_none()
     };
     let mut endpoints: Endpoints = port.endpoints.iter().filter(usable).collect();
     endpoints.sort_unstable_by(|a, b| a.rank().cmp(&b.rank()));
@@ -20,24 +20,32 @@ pub(super) fn distinct(port: &Port, version: IpVersion) -> Endpoints<'_> {
     endpoints
 }
 
-/// The ready endpoints in reach of the policy, else the draining ones.
+/// Of those with some weight in reach of the policy: the ready ones, else their backups, else the
+/// same among those that drain.
 pub(super) fn select<'a>(endpoints: &[&'a Endpoint], policy: Policy, node: &Node) -> Endpoints<'a> {
-    let in_reach = |readiness| -> Endpoints<'a> {
-        let wanted = |endpoint: &&Endpoint| {
-            endpoint.readiness == readiness && (policy == Policy::Cluster || endpoint.is_local())
-        };
-        endpoints.iter().copied().filter(wanted).collect()
-    };
-    let ready = in_reach(Readiness::Ready);
-    if ready.is_empty() {
-        return in_reach(Readiness::Draining);
-    }
-    if policy == Policy::Local {
+    let rank = |it: &Endpoint| (it.readiness, it.is_backup);
+    let fit = endpoints.iter().copied().filter(|it| {
+        it.weight > 0 && it.readiness <= Readiness::Draining && is_in_reach(it, policy)
+    });
+    let best = fit.clone().map(rank).min();
+    let ready: Endpoints = fit.filter(|it| Some(rank(it)) == best).collect();
+    if policy == Policy::Local || best.is_none_or(|it| it.0 != Readiness::Ready) {
         return ready;
     }
     hinted(&ready, Endpoint::node_hints, node.get_name())
         .or_else(|| hinted(&ready, Endpoint::zone_hints, node.get_zone()))
         .unwrap_or(ready)
+}
+
+/// Those that take no new client, but keep the ones that have affinity for them.
+pub(super) fn closed<'a>(endpoints: &[&'a Endpoint], policy: Policy) -> Endpoints<'a> {
+    let is_closed = |it: &&Endpoint| it.weight == 0 && it.readiness == Readiness::Ready;
+    let closed = endpoints.iter().copied().filter(is_closed);
+    closed.filter(|it| is_in_reach(it, policy)).collect()
+}
+
+fn is_in_reach(endpoint: &Endpoint, policy: Policy) -> bool {
+    policy == Policy::Cluster || endpoint.is_local()
 }
 
 type Hints = fn(&Endpoint) -> &[Box<str>];

@@ -19,8 +19,12 @@ pub(super) fn allowed(port: &Port, at: &Frontend, version: IpVersion, config: &C
     if (config.node.addresses.iter()).any(|&ip| networks::holds(&allowed, &ip.into())) {
         // The node sends from a frontend's own address if that is bound on it.
         let frontends = port.frontends.iter().take(MOST_FRONTENDS);
-        let own = frontends.filter(|it| it.sources.networks().is_some() && it.fault().is_none());
-        allowed.extend(own.filter_map(Frontend::address).map(IpNet::from));
+        let own =
+            frontends.filter(|it| it.sources.networks().is_some() && it.fault(config).is_none());
+        let own = own
+            .filter_map(Frontend::address)
+            .filter(|ip| !ip.is_unspecified());
+        allowed.extend(own.map(IpNet::from));
         allowed = networks::of_version(&allowed, version);
     }
     Some(allowed.into())
