@@ -54,7 +54,7 @@ pub(crate) enum Cause {
 pub(crate) enum Unreadable {
     #[error("table {0} was not made by nftsvc: it has no layout version")]
     ForeignTable(TableId),
-    #[error("table {0} has layout version {1}, and this release knows only {2}")]
+    #[error("table {0} has layout version {1}, and this release knows only up to {2}")]
     NewerLayout(TableId, u32, u32),
 }
 

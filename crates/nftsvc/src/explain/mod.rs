@@ -38,7 +38,7 @@ use nftwire::{Connection, Table};
 use crate::error::Error;
 use crate::layout;
 use crate::layout::trace::{self, Clue};
-use crate::model::{Balancing, Config, FrontendKind, Problem};
+use crate::model::{Balancing, Config, Problem};
 
 pub use explanation::{Choice, Explanation, Fate, Outcome, Reason};
 pub use nftwire::eval::{Step, Unknown};
@@ -147,7 +147,8 @@ impl Explainer {
         };
         for way in &ways {
             let seen: Vec<_> = way.trace().flat_map(clues).collect();
-            let last = way.trace().next_back().map(clues).unwrap_or_default();
+            let last = way.trace().rfind(|step| !trace::is_refusal(step));
+            let last = last.map(clues).unwrap_or_default();
             seen.iter().for_each(|clue| learn(&mut explanation, clue));
             (explanation.outcomes).push(outcome(packet, way, &seen, &last));
         }
@@ -158,8 +159,8 @@ impl Explainer {
                 explanation.near_miss = trace::owner_of_address(table, to);
             }
             (Some(table), Some(Fate::Untouched)) => {
-                explanation.near_miss = trace::owner_of(table, to.on_node());
-                explanation.bypassed = trace::owner_of(table, to);
+                explanation.near_miss = trace::owner_of(table, to, true);
+                explanation.bypassed = trace::owner_of(table, to, false);
             }
             _ => {}
         }
@@ -170,14 +171,9 @@ impl Explainer {
 /// Notes what holds for every outcome.
 fn learn(explanation: &mut Explanation, clue: &Clue) {
     match clue {
-        Clue::Frontend(destination, service) => {
-            let kind = match destination.is_on_node() {
-                true => FrontendKind::NodePort,
-                false => FrontendKind::ClusterIp,
-            };
-            (explanation.frontend).get_or_insert_with(|| (service.clone(), *destination, kind));
+        Clue::Frontend(service, destination, kind) => {
+            (explanation.frontend).get_or_insert_with(|| (service.clone(), *destination, *kind));
         }
-        Clue::Kind(kind) => explanation.frontend.iter_mut().for_each(|it| it.2 = *kind),
         Clue::Outside => explanation.from_outside = true,
         Clue::Translated => _ = explanation.choice.get_or_insert(Choice::Random),
         Clue::Remembered => explanation.choice = Some(Choice::Remembered),

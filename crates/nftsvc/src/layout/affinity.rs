@@ -1,56 +1,214 @@
-//! The chain of one list of endpoints with affinity.
+//! The chain of one list of endpoints with affinity, and the maps of who has which seat.
 //!
-//! It is named after the port and not after its content, so that a change rewrites the rules under
-//! an unchanged verdict: a packet then sees all of the old rules or all of the new.
+//! A chain is named after the port and not after its content, so that a change rewrites the rules
+//! under an unchanged verdict: a packet then sees all of the old rules or all of the new. The rules
+//! name only seats, so an endpoint that replaces another is one element.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
+use std::time::Duration;
 
-use nftwire::ChainId;
+use foldhash::HashMap;
 use nftwire::prelude::*;
+use nftwire::{ChainId, MapId};
 
 use super::keys::proto;
 use super::names::NAMES;
 use super::placement::Placement;
-use crate::model::AddrPort;
+use super::seats::Seat;
 use crate::model::identity::escape;
-use crate::plan::{Pool, Route};
+use crate::model::{AddrPort, Protocol};
+use crate::plan::{Affinity, Pool, Route};
 
-/// Adds the pool's chain unless another frontend of the port has. `None` without affinity.
-///
-/// If the set of clients is full, every update fails and ends its rule. The chain then returns, and
-/// the ladder serves the client without affinity.
-pub(super) fn add_chain(
-    table: &mut Table,
-    route: &Route,
-    pool: &Pool,
-    placement: &Placement,
-) -> Option<ChainId> {
-    let affinity = pool.affinity().filter(|_| !pool.endpoints.is_empty())?;
+/// One of 256 maps from seats to endpoints. For each rule that uses a map, the kernel searches all
+/// that do, and for each set that a rule names, all sets. So neither one map nor one a port will do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct SeatMap {
+    number: u8,
+    keeps_port: bool,
+}
+
+impl SeatMap {
+    fn new(port: u64, keeps_port: bool) -> Self {
+        let [number, ..] = port.to_be_bytes();
+        Self { number, keeps_port }
+    }
+
+    pub fn of(route: &Route) -> Option<Self> {
+        let to = route.destination;
+        let keeps_port = to.is_range() || to.protocol == Protocol::Any;
+        Some(Self::new(route.pool.affinity()?.port, keeps_port))
+    }
+
+    pub fn name(self) -> String {
+        let prefix = if self.keeps_port { "range-" } else { "" };
+        format!("{prefix}seats-{:02x}", self.number)
+    }
+
+    /// Adds the map unless the table has it.
+    pub fn declare(self, table: &mut Table, version: IpVersion) {
+        let (name, seat, ip) = (self.name(), numgen::random(1), version.daddr());
+        match self.keeps_port {
+            _ if table.set(&name).is_some() => {}
+            true => _ = table.add_map(Map::new(name, seat, ip)),
+            false => _ = table.add_map(Map::new(name, seat, (ip, th::DPORT))),
+        }
+    }
+
+    /// Tells who has a seat of this port. An endpoint of a range has port 0.
+    pub fn reader(table: &Table, port: u64) -> impl Fn(u32) -> Option<AddrPort> {
+        let with_ports = table.get(&Self::new(port, false).with_ports());
+        let without_ports = table.get(&Self::new(port, true).without_ports());
+        move |id| {
+            let found = with_ports.and_then(|map| map.get(&id));
+            let (ip, port) = found.or_else(|| Some((without_ports?.get(&id)?, 0)))?;
+            Some(AddrPort { ip, port })
+        }
+    }
+
+    fn with_ports(self) -> MapId<u32, (IpAddr, u16)> {
+        MapId::new(self.name())
+    }
+
+    fn without_ports(self) -> MapId<u32, IpAddr> {
+        MapId::new(self.name())
+    }
+}
+
+pub(super) fn chain_id(affinity: &Affinity) -> ChainId {
     let suffix = if affinity.local { "-local" } else { "" };
-    let id = ChainId::new(format!("affinity-{:016x}{suffix}", affinity.port));
-    if table.get(&id).is_some() {
-        return Some(id);
+    ChainId::new(format!("affinity-{:016x}{suffix}", affinity.port))
+}
+
+/// All that the rules of a chain depend on.
+#[derive(PartialEq)]
+struct List {
+    map: SeatMap,
+    protocol: Protocol,
+    timeout: Duration,
+    vacant: Vec<u32>,
+    /// The other seats, with their weights.
+    taken: Vec<(u32, u32)>,
+}
+
+impl List {
+    fn of(
+        Used {
+            map,
+            protocol,
+            pool,
+            affinity,
+        }: Used<'_>,
+        seats: &[Seat],
+    ) -> Self {
+        let closed = pool.closed().iter().map(|&it| (it, 0));
+        let weights = HashMap::from_iter(pool.weighted().chain(closed));
+        let is_vacant = |it: &&Seat| it.endpoint.is_none() && (it.is_local || !affinity.local);
+        let weighted = |it: &Seat| Some((it.id, *weights.get(&it.endpoint?)?));
+        Self {
+            map,
+            protocol,
+            timeout: affinity.timeout,
+            vacant: seats.iter().filter(is_vacant).map(|it| it.id).collect(),
+            taken: seats.iter().filter_map(weighted).collect(),
+        }
     }
-    let member = |&endpoint| Some((endpoint, *placement.ids.get(&(affinity.port, endpoint))?));
-    let members: Vec<_> = pool.endpoints.iter().filter_map(member).collect();
-    let client = |id| (route.destination.version().saddr(), numgen::constant(id));
-    let send = |rule: Rule, &(endpoint, id): &(AddrPort, u32)| {
-        rule.update_for(&NAMES.affinity, client(id), affinity.timeout)
-            .when(meta::L4PROTO.eq(proto(route.destination.protocol)))
-            .dnat(SocketAddr::from(endpoint))
-    };
-    let mut chain = Chain::new(id.name()).comment(escape(&route.service));
-    for member in &members {
-        let known = client(member.1).in_set(&NAMES.affinity);
-        chain.push(send(Rule::new().when(known), member));
-    }
-    let count = u32::try_from(members.len()).unwrap_or(u32::MAX);
-    for (left, member) in (1..=count).rev().zip(&members) {
-        let drawn = match left {
-            1 => Rule::new(),
-            _ => Rule::new().when(numgen::random(left).eq(0)),
+
+    /// If the set of clients is full, every update fails and ends its rule, and the chain returns.
+    fn rules(&self, version: IpVersion) -> Vec<Rule> {
+        let client = |id| (version.saddr(), numgen::constant(id));
+        let (with_ports, without_ports) = (self.map.with_ports(), self.map.without_ports());
+        let send = |rule: Rule, id| {
+            let rule = rule.update_for(&NAMES.affinity, client(id), self.timeout);
+            match self.map.keeps_port {
+                true => rule.dnat(numgen::constant(id).map(&without_ports)),
+                // `nft` loads a translation of ports only after a test of the protocol.
+                false => (rule.when(meta::L4PROTO.eq(proto(self.protocol))))
+                    .dnat(numgen::constant(id).map(&with_ports)),
+            }
         };
-        chain.push(send(drawn, member));
+        let forget = |&id| Rule::new().delete_from(&NAMES.affinity, client(id));
+        let mut rules = Vec::from_iter(self.vacant.iter().map(forget));
+        for &(id, _) in &self.taken {
+            rules.push(send(
+                Rule::new().when(client(id).in_set(&NAMES.affinity)),
+                id,
+            ));
+        }
+        let mut left: u32 = self.taken.iter().map(|it| it.1).sum();
+        for &(id, weight) in self.taken.iter().filter(|it| it.1 > 0) {
+            let drawn = (weight < left).then(|| numgen::random(left).lt(weight));
+            rules.push(send(drawn.into_iter().fold(Rule::new(), Rule::when), id));
+            left -= weight;
+        }
+        // An empty chain would pass for one that somebody has flushed.
+        rules.extend(rules.is_empty().then(|| Rule::new().ret()));
+        rules
     }
-    Some(table.add_chain(chain))
+}
+
+/// The routes of one Service, and where they lie.
+pub(super) type Side<'a> = (&'a [Route], &'a Placement);
+
+/// A pool with affinity.
+#[derive(Clone, Copy)]
+struct Used<'a> {
+    map: SeatMap,
+    protocol: Protocol,
+    pool: &'a Pool,
+    affinity: &'a Affinity,
+}
+
+impl Used<'_> {
+    fn key(&self) -> (u64, bool) {
+        (self.affinity.port, self.affinity.local)
+    }
+}
+
+/// Sorted by their keys, each once.
+fn lists(routes: &[Route], version: IpVersion) -> Vec<Used<'_>> {
+    let mut lists = Vec::new();
+    for route in Route::of_version(routes, version) {
+        let protocol = route.destination.protocol;
+        lists.extend(route.pools().filter_map(|pool| {
+            let (affinity, map) = (pool.affinity()?, SeatMap::of(route)?);
+            Some(Used {
+                map,
+                protocol,
+                pool,
+                affinity,
+            })
+        }));
+    }
+    lists.sort_unstable_by_key(Used::key);
+    lists.dedup_by_key(|it| it.key());
+    lists
+}
+
+/// Writes the chains and the seats of one side of a Service's change, without what the other has too.
+pub(super) fn put(table: &mut Table, version: IpVersion, this: Side<'_>, other: Side<'_>) {
+    let others = lists(other.0, version);
+    for used in lists(this.0, version) {
+        let (map, port) = (used.map, used.affinity.port);
+        let [seats, other_seats] = [this.1, other.1].map(|it| it.seats(port));
+        let same = others.binary_search_by_key(&used.key(), Used::key).ok();
+        let list = List::of(used, seats);
+        if same.is_none_or(|index| List::of(others[index], other_seats) != list) {
+            let mut chain = Chain::new(chain_id(used.affinity).name());
+            *chain.rules_mut() = list.rules(version);
+            table.add_chain(chain.comment(escape(&this.0[0].service)));
+        }
+
+        map.declare(table, version);
+        let of_port = others.get(others.partition_point(|it| it.affinity.port < port));
+        let is_same_map = of_port.is_some_and(|it| (it.map, it.affinity.port) == (map, port));
+        let (with_ports, without_ports) = (map.with_ports(), map.without_ports());
+        for (index, seat) in seats.iter().enumerate() {
+            let is_unchanged = is_same_map && other_seats.get(index) == Some(seat);
+            match (seat.endpoint.filter(|_| !is_unchanged), map.keeps_port) {
+                (Some(to), true) => _ = table[&without_ports].insert(seat.id, to.ip),
+                (Some(to), false) => _ = table[&with_ports].insert(seat.id, (to.ip, to.port)),
+                (None, _) => {}
+            }
+        }
+    }
 }

@@ -2,47 +2,51 @@
 //!
 //! A commit can fall between any two lookups of one packet, so their order matters.
 
-use nftwire::ChainId;
 use nftwire::prelude::*;
+use nftwire::{ChainId, Reject};
 
-use super::keys::{Lookup, add_chain};
+use super::arrival::{self, to_frontend};
+use super::keys::{Lookup, add_chain, for_protocol};
 use super::lease::{while_held, yield_to_ipvs};
 use super::masquerade::{self, mark, unmark};
-use super::names::{NAMES, UNASSIGNED, UNSERVED};
-use super::pickers::Picker;
-use super::shape::Shape;
-use super::terms::{self, EXTERNAL, LOCAL_POLICY, NO_ENDPOINTS, OWN_ENDPOINT};
+use super::names::{NAMES, REFUSE, UNASSIGNED, UNSERVED};
+use super::pickers;
+use super::shape::{Optional, Shape};
+use super::terms::{self, EXTERNAL, LOCAL_POLICY, NO_ENDPOINTS, OWN_ENDPOINT, OWN_SOURCE};
 use super::view::View;
-use crate::model::{Config, Masquerade, UNASSIGNED_PRIORITY};
+use crate::model::{Config, Masquerade, Protocol, UNASSIGNED_PRIORITY};
 use crate::plan::Masquerading;
 
 pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
-    terms::add_chains(table, version, &shape.optional);
-    add_translation(table, config, version);
-    add_filters(table, config, version);
+    let guard = terms::add_chains(table, version, shape);
+    add_translation(table, config, version, shape);
+    add_filters(table, config, version, shape, &guard);
     if !config.service_cidrs.is_empty() {
-        add_unassigned(table, config, version);
+        add_unassigned(table, config, version, shape);
     }
-    masquerade::add_chains(table, config, version);
-    for picker in &shape.pickers {
-        table.add_chain(picker.chain(version));
-    }
-}
-
-/// The beginning of a rule that matches a packet whose frontend is found this way.
-fn to_frontend(lookup: Lookup) -> Rule {
-    let (version, known) = (lookup.version, lookup.fields().in_set(&NAMES.frontends));
-    if lookup.node_port {
-        let listed = Rule::new().when(version.daddr().in_set(&NAMES.node_port_ips));
-        listed.when(fib::DADDR_TYPE.eq(AddrType::LOCAL)).when(known)
-    } else {
-        (Rule::new().when(known)).when(version.daddr().ne(version.unspecified()))
+    masquerade::add_chains(table, config, version, shape);
+    if let Some(chain) = arrival::loopback_guard(config, version) {
+        table.add_chain(chain);
     }
 }
 
-fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
-    let serve = |lookup| to_frontend(lookup).goto(&add_serving(table, config, lookup));
-    let services = Lookup::both(version).map(serve);
+/// Rules that lead a packet to the chain that `add` makes for the lookup that finds its frontend.
+fn by_frontend(
+    config: &Config,
+    version: IpVersion,
+    shape: &Shape,
+    mut add: impl FnMut(Lookup) -> ChainId,
+) -> Vec<Rule> {
+    let rules = shape.lookups(version).into_iter().flat_map(|lookup| {
+        let (starts, chain) = (to_frontend(lookup, config, shape), add(lookup));
+        starts.into_iter().map(move |rule| rule.goto(&chain))
+    });
+    rules.collect()
+}
+
+fn add_translation(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
+    let serve = |lookup| add_serving(table, config, lookup, shape);
+    let services = by_frontend(config, version, shape, serve);
     let services = add_chain(table, ChainId::new("services"), services);
     // Once a lease has lapsed the second serves alone, so it must follow any other proxy's, at -100.
     let later = (config.dnat_priority + 1).max(config.lease.map_or(i32::MIN, |_| -99));
@@ -61,76 +65,102 @@ fn add_translation(table: &mut Table, config: &Config, version: IpVersion) {
 }
 
 /// The chains that take a packet from its frontend to the picker of its view.
-fn add_serving(table: &mut Table, config: &Config, lookup: Lookup) -> ChainId {
-    let pick = |view: View| lookup.chain(&view.name("pick"));
-    let add_pick = |table: &mut Table, view: View| {
-        let mut ladder = Picker::ladder(lookup.node_port, view).chain(lookup.version);
-        if view != View::Outside {
-            // No endpoint was found. The retry chain starts over, and must not inherit the bit.
-            ladder.push(unmark(Rule::new(), config).ret());
-        }
-        let dispatch = Rule::new().vmap(lookup.fields(), &NAMES.dispatch[view as usize]);
-        let rules = [dispatch, Rule::new().goto(&table.add_chain(ladder))];
-        add_chain(table, pick(view), rules);
-    };
+fn add_serving(table: &mut Table, config: &Config, lookup: Lookup, shape: &Shape) -> ChainId {
+    let has_mark = config.masquerade != Masquerade::Sets;
+    let has_own_marks = has_mark && shape.has(Optional::OwnSource);
+    for view in (View::ALL.into_iter()).filter(|&it| it != View::ClusterIp || !lookup.on_node) {
+        // Later on, a client that found no endpoint would pass for one that was sent to itself.
+        let own = (view == View::Outside).then(|| OWN_ENDPOINT.found(lookup).drop());
+        // The retry chain starts over, and must not inherit the bit.
+        let may_be_marked = has_own_marks || (has_mark && view != View::Outside);
+        let unmarked = may_be_marked.then(|| unmark(Rule::new(), config).ret());
+        let on_miss = own.into_iter().chain(unmarked).collect();
+        pickers::add_chains(table, lookup, view, shape, on_miss);
+    }
     let pods = masquerade::pods(config, lookup.version);
-    let branch = |masquerading| {
-        let cases = masquerade::cases(masquerading, config, lookup.version, &pods, Rule::new());
-        cases.map(|(rule, view, masqueraded)| match masqueraded {
-            true => mark(rule, config).goto(&pick(view)),
-            false => rule.goto(&pick(view)),
-        })
+    let branch = |masquerading, start, may_mark: bool| {
+        let cases = masquerade::cases(masquerading, config, lookup.version, &pods, start);
+        cases.map(
+            move |(rule, view, masqueraded)| match masqueraded && may_mark {
+                true => mark(rule, config).goto(&pickers::entry(lookup, view)),
+                false => rule.goto(&pickers::entry(lookup, view)),
+            },
+        )
+    };
+    let to_view = |view| Rule::new().goto(&pickers::entry(lookup, view));
+    // A frontend with its own say sets the bit itself, and then has only its view to choose.
+    let own_source = |table: &mut Table, name, views: Vec<Rule>| {
+        let marks = has_own_marks.then(|| masquerade::own_cases(config, lookup, shape, &pods))?;
+        let rules = marks.into_iter().map(|it| mark(it, config)).chain(views);
+        Some(
+            OWN_SOURCE
+                .found(lookup)
+                .goto(&add_chain(table, lookup.chain(name), rules)),
+        )
     };
 
-    for view in [View::External, View::Inside, View::Outside] {
-        add_pick(table, view);
-    }
-    let local = branch(Masquerading::OnlyNode);
+    let local = branch(Masquerading::OnlyNode, Rule::new(), true);
     let local = add_chain(table, lookup.chain("serve-local"), local);
-    let external = terms::checks(lookup, false)
-        .chain([LOCAL_POLICY.found(lookup).goto(&local)])
-        .chain(branch(Masquerading::All));
-    if lookup.node_port {
+    let views = branch(Masquerading::OnlyNode, LOCAL_POLICY.found(lookup), false);
+    let views = views.chain([to_view(View::External)]).collect();
+    let mut external = Vec::from_iter(terms::check(lookup, shape));
+    external.extend(arrival::note_address(lookup, shape));
+    external.extend(own_source(table, "serve-own-external", views));
+    external.push(LOCAL_POLICY.found(lookup).goto(&local));
+    external.extend(branch(Masquerading::All, Rule::new(), true));
+    if lookup.on_node {
         return add_chain(table, lookup.chain("serve"), external);
     }
     let external = add_chain(table, lookup.chain("serve-external"), external);
 
-    add_pick(table, View::ClusterIp);
     let mut rules = vec![EXTERNAL.found(lookup).goto(&external)];
-    rules.extend(terms::checks(lookup, true));
-    match config.masquerade {
-        Masquerade::Mark(_) => rules.extend(branch(Masquerading::AllButPods)),
+    rules.extend(own_source(
+        table,
+        "serve-own",
+        vec![to_view(View::ClusterIp)],
+    ));
+    match has_mark {
+        true => rules.extend(branch(Masquerading::AllButPods, Rule::new(), true)),
         // All clients share one view, and there is no bit to set for some of them.
-        Masquerade::Sets => rules.push(Rule::new().goto(&pick(View::ClusterIp))),
+        false => rules.push(to_view(View::ClusterIp)),
     }
     add_chain(table, lookup.chain("serve"), rules)
 }
 
-fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
-    let [by_address, _] = Lookup::both(version);
-    let check = terms::second_checks(by_address);
-    let check = add_chain(table, ChainId::new("guard"), check);
+fn add_filters(
+    table: &mut Table,
+    config: &Config,
+    version: IpVersion,
+    shape: &Shape,
+    guard: &ChainId,
+) {
+    // The kernel rations ICMP errors, and resets it does not.
+    let reset = for_protocol(Protocol::Tcp).reject_with(Reject::TcpReset);
+    let refuse = add_chain(table, ChainId::new(REFUSE), [reset, Rule::new().reject()]);
 
     // No packet for a frontend passes untranslated. If a commit fell between the translation and
     // here, the drop leaves no conntrack entry and the client's next try is served.
-    let untranslated = Lookup::both(version).map(|lookup| {
-        let mut rules = Vec::from_iter((!lookup.node_port).then(|| Rule::new().jump(&check)));
-        rules.push(NO_ENDPOINTS.found(lookup).reject());
+    let untranslated = by_frontend(config, version, shape, |lookup| {
+        let mut rules = Vec::from_iter(terms::check(lookup, shape));
+        rules.push(NO_ENDPOINTS.found(lookup).goto(&refuse));
         rules.extend([OWN_ENDPOINT.found(lookup).accept(), Rule::new().drop()]);
-        to_frontend(lookup).goto(&add_chain(table, lookup.chain(UNSERVED), rules))
+        add_chain(table, lookup.chain(UNSERVED), rules)
     });
     let untranslated = add_chain(table, ChainId::new("untranslated"), untranslated);
 
     // `frontends` again: a Service that arrived since it was read must not refuse its own port.
     let to_cluster_ip = || Rule::new().when(version.daddr().in_set(&NAMES.cluster_ips));
-    let rules = [Rule::new().jump(&untranslated), to_cluster_ip().reject()];
+    let rules = [
+        Rule::new().jump(&untranslated),
+        to_cluster_ip().goto(&refuse),
+    ];
     let other_port = add_chain(table, ChainId::new("other-port"), rules);
 
     for hook in [Hook::Input, Hook::Forward, Hook::Output] {
         let mut chain = Chain::filter(format!("filter-{hook}"), hook, config.filter_priority);
         chain.push(Rule::new().when(ct::STATE.ne(CtState::NEW)).accept());
         let translated = || ct::STATUS.any_of(CtStatus::DNAT);
-        chain.push(while_held(config).when(translated()).goto(&check));
+        chain.push(while_held(config).when(translated()).goto(guard));
         if config.lease.is_some() {
             // Our ranges are stale by now, and must not overrule the proxy that took the packet.
             chain.push(Rule::new().when(translated()).accept());
@@ -151,15 +181,17 @@ fn add_filters(table: &mut Table, config: &Config, version: IpVersion) {
 
 /// Drops after routing, so that another instance gets to refuse for its own addresses whatever the
 /// order of the filter chains. A nat chain sees only first packets, and this one precedes all others.
-fn add_unassigned(table: &mut Table, config: &Config, version: IpVersion) {
+fn add_unassigned(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
     let mut chain = Chain::nat(UNASSIGNED, Hook::Postrouting, UNASSIGNED_PRIORITY);
     let pass = |condition| Rule::new().when(condition).accept();
     chain.push(pass(ct::STATUS.any_of(CtStatus::DNAT)));
     chain.push(pass(version.daddr().not_in_set(&NAMES.service_cidrs)));
     chain.rules_mut().extend(yield_to_ipvs(config, version));
-    for lookup in Lookup::both(version) {
-        let own = lookup.fields().in_set(&OWN_ENDPOINT.id);
-        chain.push(to_frontend(lookup).when(own).accept());
+    for lookup in shape.lookups(version) {
+        for rule in to_frontend(lookup, config, shape) {
+            let own = lookup.fields().in_set(OWN_ENDPOINT.id(lookup.tier));
+            chain.push(rule.when(own).accept());
+        }
     }
     chain.push(Rule::new().when(ct::STATE.eq(CtState::NEW)).drop());
     table.add_chain(chain);

@@ -8,8 +8,9 @@ use foldhash::HashMap;
 use nftwire::prelude::*;
 use nftwire::{ChainId, Element, Transaction};
 
-use super::keys::{Lookup, add_chain, for_each_protocol, key};
-use super::names::{NAMES, Pair};
+use super::keys::{Lookup, add_chain};
+use super::shape::Shape;
+use super::tier::{Piece, Tier};
 use super::view::View;
 use crate::model::{AddrPort, Config};
 use crate::plan::{Change, Route};
@@ -32,7 +33,8 @@ pub(super) enum Departed {
 
 impl Departed {
     pub(super) fn of(table: &Table) -> Self {
-        let sets = NAMES.departed.iter().filter_map(|id| table.get(id));
+        let ids = Tier::ALL.iter().flat_map(|tier| &tier.sets().departed);
+        let sets = ids.filter_map(|id| table.get(id));
         // The kernel rounds to its clock.
         let judge = |element: &Element| match element.get_timeout() {
             Some(timeout) if !timeout.is_zero() && timeout < 2 * LINGER => Self::Ours,
@@ -43,9 +45,9 @@ impl Departed {
     }
 }
 
-pub(super) fn declare(table: &mut Table, version: IpVersion) {
-    let [by_address, _] = Lookup::both(version);
-    for id in &NAMES.departed {
+pub(super) fn declare(table: &mut Table, version: IpVersion, tier: Tier) {
+    let [by_address, _] = Lookup::of_ports(version);
+    for id in &tier.sets().departed {
         let set = Set::new(id.name(), by_address.pair()).dynamic();
         let about = "Former endpoints of frontends that have just gone or changed their policy";
         // Only whole seconds come back from the kernel unchanged, so each element has its own.
@@ -54,17 +56,13 @@ pub(super) fn declare(table: &mut Table, version: IpVersion) {
 }
 
 /// The chain that drops such packets, for outside clients under a Local policy or for all others.
-pub(super) fn check(lookup: Lookup, outside: bool) -> ChainId {
-    lookup.chain(NAMES.departed[usize::from(outside)].name())
-}
-
 pub(super) fn add_check(table: &mut Table, lookup: Lookup, outside: bool) -> ChainId {
-    let set = &NAMES.departed[usize::from(outside)];
-    let rules =
-        for_each_protocol().map(|rule| rule.when(lookup.original_pair().in_set(set)).drop());
+    let set = &lookup.tier.sets().departed[usize::from(outside)];
+    let rules = (lookup.protocols()).map(|it| it.when(lookup.original_pair().in_set(set)).drop());
     let untranslated = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT)).ret();
     let rules = [untranslated].into_iter().chain(rules);
-    add_chain(table, check(lookup, outside), rules)
+    let name = Tier::Port.sets().departed[usize::from(outside)].name();
+    add_chain(table, lookup.chain(name), rules)
 }
 
 /// Queues what departs with these changes, in place of what the sets `hold`.
@@ -72,15 +70,20 @@ pub(super) fn replace(
     hold: Departed,
     transaction: &mut Transaction,
     config: &Config,
-    version: IpVersion,
+    (version, shape): (IpVersion, &Shape),
     changes: &[Change],
 ) -> Departed {
     if hold != Departed::Nothing {
         // This commit may bring such an endpoint back.
         let table = Table::new(version.family(), &config.table_name);
-        (NAMES.departed.iter()).for_each(|set| transaction.flush_set(&table, set.name()));
+        let sets = shape.tiers().flat_map(|tier| &tier.sets().departed);
+        sets.for_each(|set| transaction.flush_set(&table, set.name()));
     }
-    let is_kept = |old: &Route, new: Option<&Route>| new.map(View::of) == Some(View::of(old));
+    let is_kept = |old: &Route, new: Option<&Route>| {
+        new.is_some_and(|new| {
+            View::of(new) == View::of(old) && new.terms.own_source == old.terms.own_source
+        })
+    };
     let ended = changes.iter().flat_map(|change| {
         let after = |old: &Route| Route::find(change.after(), old.destination);
         Route::of_version(change.before(), version).filter(move |old| !is_kept(old, after(old)))
@@ -89,32 +92,39 @@ pub(super) fn replace(
     if ended.peek().is_none() {
         return Departed::Nothing;
     }
-    let after = changes.iter().flat_map(Change::after);
-    let successors: HashMap<_, _> = after.map(|route| (route.destination, route)).collect();
+    // By piece, as a range may go on with other bounds.
+    let after = (changes.iter()).flat_map(|it| Route::of_version(it.after(), version));
+    let pieces = after.flat_map(|new| Piece::of(new).map(move |it| ((it.tier, it.key), (new, it))));
+    let successors = HashMap::from_iter(pieces);
 
     let mut table = Table::new(version.family(), &config.table_name);
-    declare(&mut table, version);
-    for old in ended {
-        match successors.get(&old.destination) {
-            Some(new) if is_kept(old, Some(new)) => {}
-            Some(new) => {
-                for (set, pool) in NAMES.departed.iter().zip(new.pools()) {
-                    put(&mut table[set], old, &pool.endpoints);
+    (shape.tiers()).for_each(|tier| declare(&mut table, version, tier));
+    for (old, piece) in ended.flat_map(|old| Piece::of(old).map(move |piece| (old, piece))) {
+        match successors.get(&(piece.tier, piece.key)) {
+            Some(&(new, _)) if is_kept(old, Some(new)) => {}
+            Some(&(new, theirs)) => {
+                // A frontend with its own say has one check for the clients of both pools.
+                let is_own = new.terms.own_source.is_some();
+                for (index, pool) in new.pools().enumerate() {
+                    let stays = |it| pool.reaches(&it) || (is_own && new.reaches(&it));
+                    let left = old
+                        .all_endpoints()
+                        .filter(|&&it| !stays(theirs.endpoint(piece.target(it))));
+                    put(&mut table, piece, index, left);
                 }
             }
-            None => put(&mut table[&NAMES.departed[0]], old, &[]),
+            None => put(&mut table, piece, 0, old.all_endpoints()),
         }
     }
     (table.sets()).for_each(|set| transaction.add_elements(&table, set));
     Departed::of(&table)
 }
 
-fn put(set: &mut Set<Pair>, old: &Route, staying: &[AddrPort]) {
-    let (address, protocol, port) = key(old.destination);
-    for endpoint in old.all_endpoints() {
-        if staying.binary_search(endpoint).is_err() && set.len() < MOST {
-            let pair = (address, protocol, port, endpoint.ip, endpoint.port);
-            set.insert(pair).timeout(LINGER);
+fn put<'a>(table: &mut Table, piece: Piece, pool: usize, left: impl Iterator<Item = &'a AddrPort>) {
+    // A tier goes with its last route.
+    if let Some(set) = table.get_mut(&piece.tier.sets().departed[pool]) {
+        for &endpoint in left.take(MOST.saturating_sub(set.len())) {
+            set.insert(piece.pair(endpoint)).timeout(LINGER);
         }
     }
 }

@@ -2,13 +2,15 @@
 
 use nftwire::{IpVersion, Table, Verdict};
 
+use super::address_map::AddressMap;
 use super::keys::key;
 use super::names::{LAST_AFFINITY_ID, LAYOUT_VERSION, NAMES, VERSION};
-use super::pickers::Picker;
+use super::pickers::Draw;
 use super::placement::Placement;
 use super::shape::{Shared, Sizes};
+use super::tier::{Piece, Tier, is_shifted};
 use super::view::View;
-use super::{affinity, counters, terms};
+use super::{affinity, counters, ranges, terms};
 use crate::model::identity::escape;
 use crate::model::{AddrPort, Config, FrontendKind};
 use crate::networks;
@@ -35,9 +37,11 @@ pub(super) fn put_last_affinity_id(table: &mut Table, placement: &Placement) {
 
 pub(super) fn put_shared(table: &mut Table, shared: Shared) {
     match shared {
-        Shared::ClusterIp(address) => table[&NAMES.cluster_ips].insert(address),
-        Shared::Hairpin(address) => table[&NAMES.hairpin].insert((address, address)),
-    };
+        Shared::ClusterIp(address) => _ = table[&NAMES.cluster_ips].insert(address),
+        Shared::Hairpin(address) => _ = table[&NAMES.hairpin].insert((address, address)),
+        // It comes and goes with the seats in it.
+        Shared::Seats(_) => {}
+    }
 }
 
 /// A route, and where it lies.
@@ -45,32 +49,45 @@ pub(super) fn put_shared(table: &mut Table, shared: Shared) {
 pub(super) struct Placed<'a>(pub &'a Route, pub &'a Placement);
 
 impl<'a> Placed<'a> {
-    /// Writes what belongs to this route alone, and its affinity chains. What is the same in
-    /// `counterpart`, the route on the other side of a change, is left out.
+    /// Writes what belongs to this route alone. What is the same in `counterpart`, the route on the
+    /// other side of a change, is left out.
     pub fn put(self, table: &mut Table, counterpart: Option<Placed<'_>>) {
-        let Self(route, placement) = self;
-        if counterpart.is_none_or(|other| !terms::are_same(other.0, route)) {
-            self.put_frontend(table);
-            terms::put(table, route);
+        let route = self.0;
+        let counterpart = counterpart.filter(|other| is_shifted(other.0) == is_shifted(route));
+        let has_new_terms = counterpart.is_none_or(|other| !terms::are_same(other.0, route));
+        ranges::put(table, route.destination);
+        self.put_direct(table);
+        for piece in Piece::of(route) {
+            if has_new_terms {
+                self.put_frontend(table, piece);
+                terms::put(table, route, piece);
+            }
+            counters::put(table, route, piece);
+            let sets = piece.tier.sets();
+            for (view, pool) in View::pools(route) {
+                let same = counterpart.map_or(&[][..], |other| other.slots(view));
+                self.put_slots(table, piece, view, same);
+                if let Some(affinity) = pool.affinity() {
+                    let verdict = Verdict::jump(&affinity::chain_id(affinity));
+                    table[&sets.dispatch[view as usize]].insert(piece.key, verdict);
+                }
+                let draw = Draw::of(pool);
+                let any = (draw.is_some() || pool.affinity().is_some()).then_some(Draw::ANY);
+                for draw in any.into_iter().chain(draw) {
+                    table[&sets.pickers].insert(piece.slot(draw.code(view)));
+                }
+            }
         }
-        counters::put_route(table, route);
-        for (view, pool) in View::pools(route) {
-            self.put_slots(
-                table,
-                view,
-                counterpart.map_or(&[], |other| other.slots(view)),
-            );
-            let verdict = if let Some(chain) = affinity::add_chain(table, route, pool, placement) {
-                Verdict::jump(&chain)
-            } else if let Some(picker) = Picker::of(route.destination, view, pool) {
-                Verdict::goto(&picker.id())
-            } else if pool.endpoints.is_empty() && terms::is_own_endpoint(route) {
-                // Later on, a client that found no endpoint would pass for one that was sent to itself.
-                Verdict::Drop
-            } else {
-                continue;
-            };
-            table[&NAMES.dispatch[view as usize]].insert(key(route.destination), verdict);
+    }
+
+    fn put_direct(self, table: &mut Table) {
+        let (Some(direct), to) = (self.0.direct(), key(self.0.destination)) else {
+            return;
+        };
+        table[&NAMES.direct].insert(to, direct.hash_buckets);
+        let endpoints = &mut table[&NAMES.direct_endpoints];
+        for &(AddrPort { ip, port }, weight) in &direct.endpoints {
+            endpoints.insert((to.0, to.1, to.2, ip, port), weight);
         }
     }
 
@@ -79,12 +96,15 @@ impl<'a> Placed<'a> {
         if old.cluster_ips != new.cluster_ips && self.0.kind() == FrontendKind::ClusterIp {
             put_shared(table, Shared::ClusterIp(self.0.destination.ip));
         }
+        let Some(piece) = Piece::of(self.0).next().filter(|it| it.tier == Tier::Port) else {
+            return;
+        };
         if old.frontends != new.frontends {
-            self.put_frontend(table);
+            self.put_frontend(table, piece);
         }
         for (view, _) in View::pools(self.0) {
             if old.backends[view as usize] != new.backends[view as usize] {
-                self.put_slots(table, view, &[]);
+                self.put_slots(table, piece, view, &[]);
             }
         }
     }
@@ -96,20 +116,25 @@ impl<'a> Placed<'a> {
         })
     }
 
-    fn put_frontend(self, table: &mut Table) {
-        let element = table[&NAMES.frontends].insert(key(self.0.destination));
+    fn put_frontend(self, table: &mut Table, piece: Piece) {
+        let element = table[&piece.tier.sets().frontends].insert(piece.key);
         element.comment(escape(&self.0.service));
     }
 
-    fn put_slots(self, table: &mut Table, view: View, except: &[AddrPort]) {
+    fn put_slots(self, table: &mut Table, piece: Piece, view: View, except: &[AddrPort]) {
         let slots = self.slots(view);
         if except.starts_with(slots) {
             return;
         }
-        let (address, protocol, port) = key(self.0.destination);
-        let (map, mut except) = (&mut table[&NAMES.backends[view as usize]], except.iter());
-        for (slot, to) in (0..).zip(slots).filter(|it| except.next() != Some(it.1)) {
-            map.insert((address, protocol, port, slot), (to.ip, to.port));
+        let mut except = except.iter();
+        let changed = (0..).zip(slots).filter(|it| except.next() != Some(it.1));
+        let changed = changed.map(|(slot, &to)| (piece.slot(slot), piece.target(to)));
+        if piece.tier.keeps_port() {
+            let map = AddressMap::backends(piece.lookup(), view);
+            changed.for_each(|(slot, to)| map.insert(table, slot, to.ip));
+        } else {
+            let map = &mut table[&piece.tier.sets().backends[view as usize]];
+            changed.for_each(|(slot, to)| _ = map.insert(slot, (to.ip, to.port)));
         }
     }
 }

@@ -3,10 +3,13 @@
 use std::net::IpAddr;
 
 use nftwire::prelude::*;
-use nftwire::{ChainId, Expr};
+use nftwire::{ChainId, Expr, SetId};
+use smallvec::SmallVec;
 
-use super::names::{Key, NAMES};
+use super::names::Key;
+use super::tier::{Piece, Tier, is_shifted};
 use crate::model::{Destination, Protocol};
+use crate::plan::Route;
 
 type Address = Expr<IpAddr>;
 pub(super) type Fields = (Address, Expr<Proto>, Expr<u16>);
@@ -17,7 +20,8 @@ pub(crate) fn proto(protocol: Protocol) -> Proto {
         Protocol::Tcp => Proto::TCP,
         Protocol::Udp => Proto::UDP,
         Protocol::Sctp => Proto::SCTP,
-        Protocol::Any => Proto::from(0),
+        // Reserved, and without a name that `nft` would take for a keyword.
+        Protocol::Any => Proto::from(255),
     }
 }
 
@@ -26,43 +30,97 @@ pub(super) fn key(to: Destination) -> Key {
 }
 
 pub(super) fn destination((ip, number, port): Key) -> Option<Destination> {
-    let protocol = Protocol::WITH_PORTS
-        .into_iter()
-        .find(|&p| proto(p) == number)?;
-    Some(Destination::new(ip, protocol, port))
+    let mut all = Protocol::WITH_PORTS.into_iter().chain([Protocol::Any]);
+    Some(Destination::new(
+        ip,
+        all.find(|&it| proto(it) == number)?,
+        port,
+    ))
 }
 
-/// A way to find a packet's frontend: by its address, or as a node port, with the address masked
-/// out. Node ports share every set, but have their own copy of each chain.
-#[derive(Clone, Copy)]
+/// A way to find a packet's frontend: in one tier, and by its address or on the node, with the
+/// address masked out. The two share every set, but each lookup has its own copy of each chain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Lookup {
     pub version: IpVersion,
-    pub node_port: bool,
+    pub tier: Tier,
+    pub on_node: bool,
 }
 
 impl Lookup {
-    pub fn both(version: IpVersion) -> [Self; 2] {
-        [false, true].map(|node_port| Self { version, node_port })
+    pub fn new(version: IpVersion, tier: Tier, on_node: bool) -> Self {
+        Self {
+            version,
+            tier,
+            on_node,
+        }
+    }
+
+    /// The two that every table has.
+    pub fn of_ports(version: IpVersion) -> [Self; 2] {
+        [false, true].map(|on_node| Self::new(version, Tier::Port, on_node))
+    }
+
+    pub fn all(version: IpVersion) -> impl Iterator<Item = Self> {
+        let both = move |tier| [false, true].map(|on_node| Self::new(version, tier, on_node));
+        Tier::ALL.into_iter().flat_map(both)
+    }
+
+    /// Those that lead to a route, each once.
+    pub fn of(route: &Route) -> SmallVec<[Self; 4]> {
+        let mut all = SmallVec::new();
+        let most = if is_shifted(route) { 1 } else { usize::MAX };
+        for piece in Piece::of(route).take(most) {
+            let lookup = piece.lookup();
+            all.extend((!all.contains(&lookup)).then_some(lookup));
+        }
+        all
+    }
+
+    /// Sorts them in the order in which they are tried: ports, then ranges, then whole addresses.
+    pub fn rank(&self) -> impl Ord + use<> {
+        let (tier, on_node) = (self.tier, self.on_node);
+        (tier != Tier::Port, tier == Tier::Address, on_node, tier)
     }
 
     pub fn chain(self, name: &str) -> ChainId {
-        chain_id(self.node_port, name)
+        ChainId::new(self.name(name))
+    }
+
+    /// The name of this lookup's copy of something.
+    pub fn name(self, name: &str) -> String {
+        let prefix = if self.on_node { "nodeport-" } else { "" };
+        format!("{prefix}{}", self.tier.name(name))
+    }
+
+    /// The key that it makes of a packet to this place.
+    pub fn key(self, to: Destination) -> Key {
+        let ip = if self.on_node { to.on_node().ip } else { to.ip };
+        let protocol = if self.tier == Tier::Address {
+            Protocol::Any
+        } else {
+            to.protocol
+        };
+        (ip, proto(protocol), to.port & self.tier.mask())
     }
 
     /// The key, before the packet is translated.
     pub fn fields(self) -> Fields {
-        (self.masked(self.version.daddr()), meta::L4PROTO, th::DPORT)
+        self.masked(self.version.daddr(), th::DPORT)
     }
 
-    /// The key, at any time. Use it in rules from [`for_each_protocol`].
+    /// The key, at any time. Use it in rules from [`Self::protocols`].
     pub fn original_fields(self) -> Fields {
-        let address = self.masked(self.version.original_daddr());
-        (address, meta::L4PROTO, ct::ORIGINAL_PROTO_DST)
+        let port = match self.tier {
+            Tier::Address => th::DPORT,
+            _ => ct::ORIGINAL_PROTO_DST,
+        };
+        self.masked(self.version.original_daddr(), port)
     }
 
     /// Declares a set of frontends with one of their endpoints.
     pub fn pair(self) -> PairFields {
-        let (address, protocol, port) = self.fields();
+        let (address, protocol, port) = declared(self.version);
         (address, protocol, port, self.version.daddr(), th::DPORT)
     }
 
@@ -70,21 +128,45 @@ impl Lookup {
     pub fn original_pair(self) -> PairFields {
         let (address, protocol, port) = self.original_fields();
         // With `th dport`, `nft` would list the rule without the test of the protocol.
-        let (to_address, to_port) = (self.version.daddr(), ct::REPLY_PROTO_SRC);
-        (address, protocol, port, to_address, to_port)
+        let to_port = match self.tier {
+            Tier::Address => port.clone(),
+            tier if tier.keeps_port() => ct::REPLY_PROTO_SRC.and(0),
+            _ => ct::REPLY_PROTO_SRC,
+        };
+        (address, protocol, port, self.version.daddr(), to_port)
     }
 
-    fn masked(self, address: Expr<IpAddr>) -> Expr<IpAddr> {
-        match self.node_port {
+    /// The beginnings of rules that together take every packet with such a key. `nft` loads a key
+    /// with `ct original proto-dst` in it only after a test of the protocol.
+    pub fn protocols(self) -> impl Iterator<Item = Rule> + Clone {
+        let all: &[_] = match self.tier {
+            Tier::Address => &[Protocol::Any],
+            _ => &Protocol::WITH_PORTS,
+        };
+        all.iter().copied().map(for_protocol)
+    }
+
+    /// Those, for packets that were sent to a frontend in this set.
+    pub fn sent_to(self, set: &SetId<Key>) -> impl Iterator<Item = Rule> + Clone {
+        (self.protocols()).map(move |rule| rule.when(self.original_fields().in_set(set)))
+    }
+
+    fn masked(self, address: Address, port: Expr<u16>) -> Fields {
+        let address = match self.on_node {
             true => address.and(self.version.unspecified()),
             false => address,
+        };
+        match self.tier {
+            Tier::Port | Tier::Range1 => (address, meta::L4PROTO, port),
+            Tier::Address => (address, meta::L4PROTO.or(proto(Protocol::Any)), port.and(0)),
+            tier => (address, meta::L4PROTO, port.and(tier.mask())),
         }
     }
 }
 
-pub(super) fn chain_id(node_port: bool, name: &str) -> ChainId {
-    let prefix = if node_port { "nodeport-" } else { "" };
-    ChainId::new(format!("{prefix}{name}"))
+/// Declares a set of frontends.
+pub(super) fn declared(version: IpVersion) -> Fields {
+    (version.daddr(), meta::L4PROTO, th::DPORT)
 }
 
 pub(super) fn add_chain(
@@ -97,19 +179,7 @@ pub(super) fn add_chain(
     table.add_chain(chain)
 }
 
-/// `nft` loads a key with `ct original proto-dst` in it only after a test of the protocol.
-pub(super) fn for_each_protocol() -> impl Iterator<Item = Rule> {
-    Protocol::WITH_PORTS.into_iter().map(for_protocol)
-}
-
-/// Two ways to tell after routing that a packet was for no node port: by its address, and by its
-/// leaving untranslated. A node port that is its own endpoint is untranslated too, but stays.
-pub(super) fn not_at_node_port(version: IpVersion) -> [Rule; 2] {
-    let elsewhere = Rule::new().when(version.original_daddr().not_in_set(&NAMES.node_port_ips));
-    let plain = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
-    [elsewhere, plain.when(fib::DADDR_TYPE.ne(AddrType::LOCAL))]
-}
-
 pub(super) fn for_protocol(protocol: Protocol) -> Rule {
-    Rule::new().when(meta::L4PROTO.eq(proto(protocol)))
+    let test = (protocol != Protocol::Any).then(|| meta::L4PROTO.eq(proto(protocol)));
+    test.into_iter().fold(Rule::new(), Rule::when)
 }

@@ -3,10 +3,13 @@
 use nftwire::prelude::*;
 use nftwire::{Base, ChainId, Match};
 
+use super::address_map::AddressMap;
+use super::arrival::{by_original, from_loopback};
 use super::departed;
-use super::keys::{Lookup, add_chain, for_each_protocol, not_at_node_port};
+use super::keys::{Lookup, add_chain};
 use super::names::NAMES;
-use super::terms::{EXTERNAL, LOCAL_POLICY};
+use super::shape::{Optional, Shape};
+use super::terms::{self, EXTERNAL, LOCAL_POLICY, MASQUERADES_PODS, OWN_SOURCE, Purpose};
 use super::view::View;
 use crate::model::{Config, Masquerade, Pods};
 use crate::networks;
@@ -58,6 +61,23 @@ pub(super) fn cases(
     cases.into_iter()
 }
 
+/// The beginnings of the rules that match whom a frontend with its own say masquerades. They hold
+/// before the translation and after it.
+pub(super) fn own_cases(
+    config: &Config,
+    lookup: Lookup,
+    shape: &Shape,
+    pods: &[Vec<Match>],
+) -> Vec<Rule> {
+    let mut rules = Vec::from_iter(terms::listed(Purpose::Masquerade, lookup, shape));
+    for tests in pods {
+        let starts = MASQUERADES_PODS.sent_to(lookup);
+        rules.extend(starts.map(|start| tests.iter().cloned().fold(start, Rule::when)));
+    }
+    rules.extend(from_loopback(config, lookup.version));
+    rules
+}
+
 fn pod_interface(config: &Config) -> Option<String> {
     match &config.pods {
         Pods::Interface(name) => Some(name.clone()),
@@ -70,19 +90,16 @@ fn masquerade(rule: Rule) -> Rule {
     rule.masquerade_with(NatFlags::FULLY_RANDOM)
 }
 
-pub(super) fn add_chains(table: &mut Table, config: &Config, version: IpVersion) {
-    let mut chain = Chain::nat("nat-postrouting", Hook::Postrouting, config.snat_priority);
-    chain.push(match config.masquerade {
-        // The bit is cleared, or a tunnel's outer packet would inherit it.
-        Masquerade::Mark(bit) => {
-            let marked = Rule::new().when(meta::MARK.and(1 << bit).ne(0));
-            masquerade(marked.set(meta::MARK, meta::MARK.xor(1 << bit)))
-        }
-        Masquerade::Sets => Rule::new().jump(&add_second_lookup(table, config, version)),
-    });
+pub(super) fn add_chains(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
     let translated = Rule::new().when(ct::STATUS.any_of(CtStatus::DNAT));
     let hairpin = (version.saddr(), version.daddr()).in_set(&NAMES.hairpin);
-    chain.push(masquerade(translated.clone().when(hairpin)));
+    let hairpin = masquerade(translated.clone().when(hairpin));
+    let mut chain = Chain::nat("nat-postrouting", Hook::Postrouting, config.snat_priority);
+    *chain.rules_mut() = match config.masquerade {
+        Masquerade::Mark(bit) => vec![on_mark(table, bit, version, shape)],
+        Masquerade::Sets => second_lookup(table, config, version, shape, &hairpin),
+    };
+    chain.push(hairpin);
     table.add_chain(chain);
 
     // An endpoint may leave `hairpin` while its packet is on the way. So after all other nat chains,
@@ -108,49 +125,111 @@ fn to_own_source(table: &mut Table, rule: Rule, version: IpVersion) -> Rule {
     ((0..length).rev()).fold(rule, |rule, index| rule.when(pair(index).in_set(&set)))
 }
 
+/// The chain that translates the source of a packet whose frontend was found this way.
+fn add_masqueraded(
+    table: &mut Table,
+    lookup: Lookup,
+    shape: &Shape,
+    first: Option<Rule>,
+) -> ChainId {
+    let mut rules = Vec::from_iter(first);
+    if shape.has(Optional::SourceAddresses) {
+        let given = || AddressMap::sources(lookup).of(lookup.original_fields(), numgen::random(1));
+        rules.extend((lookup.protocols()).map(|it| it.snat_with(given(), NatFlags::FULLY_RANDOM)));
+    }
+    rules.push(masquerade(Rule::new()));
+    add_chain(table, lookup.chain("masqueraded"), rules)
+}
+
+fn on_mark(table: &mut Table, bit: u8, version: IpVersion, shape: &Shape) -> Rule {
+    // The bit is cleared, or a tunnel's outer packet would inherit it.
+    let marked = Rule::new().when(meta::MARK.and(1 << bit).ne(0));
+    let marked = marked.set(meta::MARK, meta::MARK.xor(1 << bit));
+    if !shape.has(Optional::SourceAddresses) {
+        return masquerade(marked);
+    }
+    let lookups = shape.lookups(version);
+    let mut rules = by_original(table, "masquerading", &lookups, shape, |table, lookup| {
+        let chain = add_masqueraded(table, lookup, shape, None);
+        let found = lookup.sent_to(&lookup.tier.sets().frontends);
+        found.map(|rule| rule.goto(&chain)).collect()
+    });
+    rules.push(masquerade(Rule::new()));
+    marked.goto(&add_chain(table, ChainId::new("masquerading"), rules))
+}
+
 /// Without a mark, the frontend is looked up again after routing, by the original destination.
-fn add_second_lookup(table: &mut Table, config: &Config, version: IpVersion) -> ChainId {
-    let [by_address, by_node_port] = Lookup::both(version);
-    let found = |lookup: Lookup, set| {
-        for_each_protocol().map(move |rule| rule.when(lookup.original_fields().in_set(set)))
-    };
+fn second_lookup(
+    table: &mut Table,
+    config: &Config,
+    version: IpVersion,
+    shape: &Shape,
+    hairpin: &Rule,
+) -> Vec<Rule> {
     let mut pods = pods(config, version);
     // A packet that was bridged has lost its input interface, but leaves by the same bridge.
     pods.extend(pod_interface(config).map(|name| {
         let is_foreign = fib::SADDR_TYPE.ne(AddrType::LOCAL);
         vec![meta::IIF.eq(0), meta::OIFNAME.eq(name.as_str()), is_foreign]
     }));
-    // Every way out checks for a departed endpoint, and does so last.
-    let branch = |lookup: Lookup, masquerading, start| {
-        let cases = cases(masquerading, config, version, &pods, start);
-        cases.map(move |(rule, view, masqueraded)| match masqueraded {
-            true => rule.goto(&lookup.chain("masqueraded")),
-            false => rule.goto(&departed::check(lookup, view == View::Outside)),
-        })
-    };
-    let [mut at_address, mut at_node_port] = [by_address, by_node_port].map(|lookup| {
-        let [spared, _] = [false, true].map(|it| departed::add_check(table, lookup, it));
-        let rules = [Rule::new().jump(&spared), masquerade(Rule::new())];
-        add_chain(table, lookup.chain("masqueraded"), rules);
-        let rules = branch(lookup, Masquerading::OnlyNode, Rule::new());
-        let local = add_chain(table, lookup.chain("masquerade-local"), rules);
-        Vec::from_iter(found(lookup, &LOCAL_POLICY.id).map(|rule| rule.goto(&local)))
-    });
-    let external = found(by_address, &EXTERNAL.id);
-    at_address.extend(external.flat_map(|rule| branch(by_address, Masquerading::All, rule)));
-    at_address.extend(branch(by_address, Masquerading::AllButPods, Rule::new()));
-    at_node_port.extend(branch(by_node_port, Masquerading::All, Rule::new()));
-    let [address, node_port] = [(by_address, at_address), (by_node_port, at_node_port)]
-        .map(|(lookup, rules)| add_chain(table, lookup.chain("masquerade-frontend"), rules));
-    let spared = departed::check(by_address, false);
+    by_original(
+        table,
+        "masquerading",
+        &shape.lookups(version),
+        shape,
+        |table, lookup| {
+            // Every way out checks for a departed endpoint, and does so last.
+            let checks = [false, true].map(|outside| departed::add_check(table, lookup, outside));
+            let masqueraded =
+                add_masqueraded(table, lookup, shape, Some(Rule::new().jump(&checks[0])));
+            let spared =
+                [("spared", &checks[0]), ("outside-spared", &checks[1])].map(|(name, check)| {
+                    let rules = [
+                        Rule::new().jump(check),
+                        hairpin.clone(),
+                        Rule::new().accept(),
+                    ];
+                    add_chain(table, lookup.chain(name), rules)
+                });
+            let branch = |masquerading, start| {
+                let cases = cases(masquerading, config, version, &pods, start);
+                cases.map(|(rule, view, is_masqueraded)| match is_masqueraded {
+                    true => rule.goto(&masqueraded),
+                    false => rule.goto(&spared[usize::from(view == View::Outside)]),
+                })
+            };
+            let mut rules = Vec::new();
+            if shape.has(Optional::OwnSource) {
+                let own = own_cases(config, lookup, shape, &pods).into_iter();
+                let own = own.map(|rule| rule.goto(&masqueraded));
+                let own = own.chain([Rule::new().goto(&spared[0])]);
+                let own = add_chain(table, lookup.chain("masquerade-own"), own);
+                rules.extend(OWN_SOURCE.sent_to(lookup).map(|rule| rule.goto(&own)));
+            }
+            let local = branch(Masquerading::OnlyNode, Rule::new());
+            let local = add_chain(table, lookup.chain("masquerade-local"), local);
+            rules.extend(LOCAL_POLICY.sent_to(lookup).map(|rule| rule.goto(&local)));
+            if lookup.on_node {
+                rules.extend(branch(Masquerading::All, Rule::new()));
+            } else {
+                rules.extend(
+                    (EXTERNAL.sent_to(lookup)).flat_map(|it| branch(Masquerading::All, it)),
+                );
+                rules.extend(branch(Masquerading::AllButPods, Rule::new()));
+            }
+            let chain = add_chain(table, lookup.chain("masquerade-frontend"), rules);
 
-    let is_address = version.original_daddr().ne(version.unspecified());
-    let to_address = |rule: Rule| rule.when(is_address.clone()).goto(&address);
-    let mut rules = Vec::from_iter(found(by_address, &NAMES.frontends).map(to_address));
-    let [elsewhere, passing] = not_at_node_port(version);
-    rules.extend([elsewhere.goto(&spared), passing.ret()]);
-    rules.extend(found(by_node_port, &NAMES.frontends).map(|rule| rule.goto(&node_port)));
-    rules.push(Rule::new().jump(&spared));
-    rules.push(Rule::new().goto(&departed::check(by_node_port, false)));
-    add_chain(table, ChainId::new("masquerading"), rules)
+            let is_address =
+                (!lookup.on_node).then(|| version.original_daddr().ne(version.unspecified()));
+            let found = lookup.sent_to(&lookup.tier.sets().frontends);
+            let found = found.map(|rule| {
+                is_address
+                    .iter()
+                    .cloned()
+                    .fold(rule, Rule::when)
+                    .goto(&chain)
+            });
+            found.chain([Rule::new().jump(&checks[0])]).collect()
+        },
+    )
 }

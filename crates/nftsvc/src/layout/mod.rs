@@ -4,23 +4,29 @@
 //! table's shape; affinity alone has chains of its own. `docs/ruleset.md` gives the reasons for
 //! the order of the lookups.
 
+mod address_map;
 mod affinity;
+mod arrival;
 mod chains;
 pub(crate) mod counters;
+mod decode;
 mod departed;
 mod elements;
 mod keys;
 pub(crate) mod lease;
+mod load;
 mod masquerade;
 mod names;
 mod pickers;
 mod placement;
+mod ranges;
 mod read;
+mod seats;
 mod shape;
 mod skeleton;
 mod terms;
+mod tier;
 pub(crate) mod trace;
-mod v1;
 mod view;
 mod writer;
 

@@ -1,5 +1,5 @@
-//! Which slot and which affinity id each endpoint has. Both depend on history: an endpoint keeps its
-//! slot so that a change writes few elements, and its id so that it keeps its clients.
+//! Which slot and which seat each endpoint has. Both depend on history: an endpoint keeps its
+//! slot so that a change writes few elements, and its seat so that it keeps its clients.
 
 use std::ops::Deref;
 
@@ -7,20 +7,21 @@ use foldhash::HashMap;
 use nftwire::IpVersion;
 use smallvec::SmallVec;
 
+use super::seats::{self, Seat};
 use crate::model::{AddrPort, Destination};
-use crate::plan::{Change, Choice, Pool, Route};
+use crate::plan::{Change, Choice, Pool, Route, Terms};
 
 /// A frontend, and the index of one of its pools.
-type PoolKey = (Destination, usize);
+pub(super) type PoolKey = (Destination, usize);
 
 /// Of one table, or of the Services that a commit changes in it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Placement {
     /// Most pools lie in sorted order, and have no entry.
     slots: HashMap<PoolKey, Box<[AddrPort]>>,
-    /// By the key of the port, and the endpoint.
-    pub(super) ids: HashMap<(u64, AddrPort), u32>,
-    /// No id is used twice, or an endpoint that comes back would take its old clients back.
+    /// By the key of the port, each list sorted by id.
+    pub(super) seats: HashMap<u64, Vec<Seat>>,
+    /// No id goes to a second port, or that would get the clients of the first.
     pub(super) last_id: u32,
 }
 
@@ -31,6 +32,10 @@ impl Placement {
             Choice::Hashing(hashing) => &hashing.buckets,
             _ => self.slots.get(&at).map_or(&pool.endpoints, |it| it),
         }
+    }
+
+    pub(super) fn seats(&self, port: u64) -> &[Seat] {
+        self.seats.get(&port).map_or(&[], |it| it)
     }
 
     pub(super) fn set_slots(
@@ -45,33 +50,41 @@ impl Placement {
     }
 
     /// Places the routes after these changes as close as can be to where `self` has those before.
-    /// `earlier` knows ids whose chains the kernel may have lost, while it still has their clients.
+    /// `earlier` knows seats whose chains the kernel may have lost, while it still has their clients.
     pub(super) fn next(&self, earlier: &Self, changes: &[Change], version: IpVersion) -> Self {
         let (mut next, mut with_affinity) = (Self::default(), Vec::new());
         for change in changes {
             for route in Route::of_version(change.after(), version) {
                 let old = Route::find(change.before(), route.destination);
                 for (index, pool) in route.pools().enumerate() {
-                    with_affinity.extend(pool.affinity().map(|it| (&change.service, it, pool)));
+                    with_affinity.extend(pool.affinity().map(|it| (change, it, pool)));
                     let (at, was) = ((route.destination, index), old.map(Route::pools));
                     let before = was.and_then(|mut it| Some(self.slots(at, it.nth(index)?)));
-                    if let Some(before) = before.filter(|it| !stays_sorted(it, &pool.endpoints)) {
+                    if pool.weights().is_some() {
+                        let repeat = |(to, weight)| std::iter::repeat_n(to, weight as usize);
+                        let wanted = Vec::from_iter(pool.weighted().flat_map(repeat));
+                        next.set_slots(at, pool, arrange(&wanted, before.unwrap_or_default()));
+                    } else if let Some(before) =
+                        before.filter(|it| !stays_sorted(it, &pool.endpoints))
+                    {
                         next.set_slots(at, pool, arrange(&pool.endpoints, before));
                     }
                 }
             }
         }
         // So that the order in which the Services were given does not change their ids.
-        with_affinity.sort_unstable_by_key(|&(service, it, _)| (service, it.position, it.local));
+        with_affinity
+            .sort_unstable_by_key(|&(change, it, _)| (&change.service, it.position, it.port));
         next.last_id = self.last_id.max(earlier.last_id);
-        for (_, affinity, pool) in with_affinity {
-            for key in pool.endpoints.iter().map(|&it| (affinity.port, it)) {
-                let known = self.ids.get(&key).or_else(|| earlier.ids.get(&key));
-                next.ids.entry(key).or_insert_with(|| {
-                    next.last_id = next.last_id.wrapping_add(known.is_none().into());
-                    known.copied().unwrap_or(next.last_id)
-                });
-            }
+        for pools in with_affinity.chunk_by(|a, b| a.1.port == b.1.port) {
+            let (change, port) = (pools[0].0, pools[0].1.port);
+            let list = |local| pools.iter().find(|it| it.1.local == local).map(|it| it.2);
+            let known = seats::restored(self.seats(port), earlier.seats(port));
+            // Else a packet could get the newcomer with the masquerade of the old terms.
+            let may_hand_over = terms(change.before()).eq(terms(change.after()));
+            let lists = [false, true].map(list);
+            let seats = seats::next(known, lists, may_hand_over, &mut next.last_id);
+            next.seats.insert(port, seats);
         }
         next
     }
@@ -82,14 +95,12 @@ impl Placement {
             for (index, pool) in route.pools().enumerate() {
                 self.slots.remove(&(route.destination, index));
                 if let Some(affinity) = pool.affinity() {
-                    for &endpoint in pool.endpoints.iter() {
-                        self.ids.remove(&(affinity.port, endpoint));
-                    }
+                    self.seats.remove(&affinity.port);
                 }
             }
         }
         self.slots.extend(next.slots);
-        self.ids.extend(next.ids);
+        self.seats.extend(next.seats);
         self.last_id = next.last_id;
     }
 }
@@ -99,7 +110,12 @@ fn stays_sorted(slots: &[AddrPort], endpoints: &[AddrPort]) -> bool {
     slots.iter().zip(endpoints).all(|(old, new)| old == new)
 }
 
-/// Gives each of the sorted endpoints one of the slots `0..n`: the one it had, if it can.
+fn terms(routes: &[Route]) -> impl Iterator<Item = (Destination, &Terms)> {
+    routes.iter().map(|it| (it.destination, &it.terms))
+}
+
+/// Gives each of the sorted endpoints, which may repeat, one of the slots `0..n`: one that it had, if
+/// it can.
 fn arrange(endpoints: &[AddrPort], before: &[AddrPort]) -> Box<[AddrPort]> {
     let mut placed = SmallVec::<[bool; 16]>::from_elem(false, endpoints.len());
     let mut slots = Box::<[_]>::from(endpoints);
@@ -108,10 +124,14 @@ fn arrange(endpoints: &[AddrPort], before: &[AddrPort]) -> Box<[AddrPort]> {
     for (slot, old) in before.iter().enumerate().take(endpoints.len()) {
         // Slots start out sorted, so the next endpoint is usually the one.
         let guess = (endpoints.get(next) == Some(old)).then_some(next);
-        match guess.or_else(|| endpoints.binary_search(old).ok()) {
-            Some(index) if !placed[index] => {
-                (slots[slot], placed[index], next) = (*old, true, index + 1)
-            }
+        let search = || {
+            // The repeats of an endpoint are placed from the first on.
+            let [first, end] = [false, true]
+                .map(|past| endpoints.partition_point(|it| it < old || (past && it == old)));
+            Some(first + placed[first..end].partition_point(|it| *it)).filter(|&it| it < end)
+        };
+        match guess.filter(|&it| !placed[it]).or_else(search) {
+            Some(index) => (slots[slot], placed[index], next) = (*old, true, index + 1),
             _ => vacant.push(slot),
         }
     }
@@ -140,5 +160,6 @@ mod tests {
         assert_eq!(slots_after(&[5, 3, 4], &[3, 4]), [4, 3]);
         assert_eq!(slots_after(&[5, 3, 4], &[4, 5, 9]), [5, 9, 4]);
         assert_eq!(slots_after(&[5, 5, 3], &[3, 4, 5]), [5, 4, 3]);
+        assert_eq!(slots_after(&[5, 3, 5, 3], &[3, 5, 5, 5]), [5, 3, 5, 5]);
     }
 }

@@ -1,4 +1,4 @@
-//! Recognises our tables in the kernel, and has the reader of their layout read them.
+//! Recognises our tables in the kernel, and has them read.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::names::{LAYOUT_VERSION, NAMES, TABLE_COMMENT, VERSION};
 use super::placement::Placement;
-use super::v1;
+use super::{decode, load};
 use crate::error::Unreadable;
 use crate::model::Config;
 use crate::plan::{Route, Routes};
@@ -44,7 +44,9 @@ impl Found {
         let (id, state) = (table.id().clone(), table.get(&NAMES.state));
         let is_foreign = |it: Table| it.get_comment() != Some(TABLE_COMMENT);
         Ok(match state.and_then(|it| it.get(&LAYOUT_VERSION)) {
-            Some(it) if it != v1::VERSION => Self::Other(Unreadable::NewerLayout(id, it, VERSION)),
+            Some(it) if !(1..=VERSION).contains(&it) => {
+                Self::Other(Unreadable::NewerLayout(id, it, VERSION))
+            }
             // A table's comment cannot be changed, so it still tells if somebody deleted the version.
             None if (connection.outline(id.family(), id.name())?).is_some_and(is_foreign) => {
                 Self::Other(Unreadable::ForeignTable(id))
@@ -80,8 +82,8 @@ impl Snapshot {
             let outline = connection.outline(version.family(), &config.table_name)?;
             let mut found = Found::recognise(connection, outline)?;
             if let Found::Ours(table, placement) = &mut found {
-                v1::load(connection, table, may_skip_dump)?;
-                let decoded = v1::decode(table, version, placement);
+                load::load(connection, table, may_skip_dump)?;
+                let decoded = decode::routes(table, version, placement);
                 routes.reserve(decoded.len());
                 for route in decoded {
                     routes.entry(route.service.clone()).or_default().push(route);

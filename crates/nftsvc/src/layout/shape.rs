@@ -4,29 +4,47 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
-use nftwire::Table;
+use nftwire::{IpVersion, Table};
 
+use super::affinity::SeatMap;
+use super::keys::Lookup;
 use super::names::NAMES;
-use super::pickers::{Picker, slot_count};
-use super::terms::Optional;
+use super::pickers::{Draw, Picker, slot_count};
+use super::terms::{self, Networks};
+use super::tier::Tier;
 use super::view::View;
 use crate::model::FrontendKind;
 use crate::plan::Route;
 
 /// The kernel gives a set of this size 1,024 buckets, and one of twice the size twice as many.
 const SMALLEST_SIZE: u32 = 768;
+/// With more frontends with affinity than this, a new rule takes the kernel milliseconds to validate.
+const MANY_WITH_AFFINITY: usize = 256;
 
 /// Everything besides the configuration that the shared sets and chains depend on.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Shape {
     pub sizes: Sizes,
-    pub pickers: BTreeSet<Picker>,
     pub optional: BTreeSet<Optional>,
     pub affinity_capacity: u32,
 }
 
+/// Sets and rules that a table has only while some route needs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Optional {
+    /// Any but the two of single ports.
+    Lookup(Lookup),
+    Picker(Picker),
+    Affinity(Lookup, View),
+    Networks(Networks),
+    HostPorts,
+    OwnSource,
+    SourceAddresses,
+    Direct,
+}
+
 /// Size hints make a set four times quicker to fill. They are also caps, so a set grows by being
-/// replaced. The sets for source ranges have none, and are never replaced.
+/// replaced. The sets for source ranges and for ranges of ports have none, and are never replaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Sizes {
     pub frontends: u32,
@@ -36,27 +54,64 @@ pub(super) struct Sizes {
 
 impl Shape {
     /// What is worth keeping of a table from the kernel.
-    pub fn of(table: &Table) -> Self {
+    pub fn of(table: &Table, version: IpVersion) -> Self {
         let size = |name| table.set(name).and_then(|set| set.get_size()).unwrap_or(0);
-        let pickers = table.chains().filter_map(|it| Picker::parse(it.name()));
+        let pickers = table
+            .chains()
+            .filter_map(|it| Picker::parse(it.name(), version));
+        let sets = Tier::Port.sets();
         Self {
             sizes: Sizes {
-                frontends: size(NAMES.frontends.name()),
-                backends: NAMES.backends.each_ref().map(|map| size(map.name())),
+                frontends: size(sets.frontends.name()),
+                backends: sets.backends.each_ref().map(|map| size(map.name())),
                 cluster_ips: size(NAMES.cluster_ips.name()),
             },
-            pickers: pickers.collect(),
-            optional: BTreeSet::new(),
+            optional: pickers.map(Optional::Picker).collect(),
             affinity_capacity: size(NAMES.affinity.name()),
         }
     }
+
+    pub fn has(&self, optional: Optional) -> bool {
+        self.optional.contains(&optional)
+    }
+
+    /// In the order in which a packet tries them.
+    pub fn lookups(&self, version: IpVersion) -> Vec<Lookup> {
+        let is_used = |it: &Lookup| it.tier == Tier::Port || self.has(Optional::Lookup(*it));
+        let mut lookups = Vec::from_iter(Lookup::all(version).filter(is_used));
+        lookups.sort_unstable_by_key(Lookup::rank);
+        lookups
+    }
+
+    pub fn tiers(&self) -> impl Iterator<Item = Tier> {
+        let is_of = |tier, it: &Optional| matches!(it, Optional::Lookup(it) if it.tier == tier);
+        let is_used = move |&tier: &Tier| {
+            tier == Tier::Port || self.optional.iter().any(|it| is_of(tier, it))
+        };
+        Tier::ALL.into_iter().filter(is_used)
+    }
+
+    pub fn pickers(&self) -> impl Iterator<Item = Picker> {
+        self.optional.iter().filter_map(|it| match it {
+            Optional::Picker(picker) => Some(*picker),
+            _ => None,
+        })
+    }
+
+    pub fn networks(&self) -> impl Iterator<Item = Networks> {
+        self.optional.iter().filter_map(|it| match it {
+            Optional::Networks(networks) => Some(*networks),
+            _ => None,
+        })
+    }
 }
 
-/// An element that several routes may need.
+/// An element or a map that several routes may need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Shared {
     ClusterIp(IpAddr),
     Hairpin(IpAddr),
+    Seats(SeatMap),
 }
 
 /// Counts over the routes of one table, so that a change need not look at the other routes.
@@ -74,7 +129,7 @@ pub(super) struct Totals {
     pub backends: [usize; 4],
     pub cluster_ips: usize,
     pub node_ports: usize,
-    pickers: BTreeMap<Picker, usize>,
+    with_affinity: usize,
     optional: BTreeMap<Optional, usize>,
 }
 
@@ -94,11 +149,13 @@ impl Usage {
                     count(Shared::Hairpin(*ip));
                 }
             }
+            if let Some(map) = SeatMap::of(route) {
+                count(Shared::Seats(map));
+            }
             if is_cluster_ip(route) && !other.is_some_and(is_cluster_ip) {
                 count(Shared::ClusterIp(route.destination.ip));
             }
         }
-        totals.pickers.retain(|_, count| *count > 0);
         totals.optional.retain(|_, count| *count > 0);
         let mut next = Self { totals, shared };
         let cluster_ips = (self.toggled(&next)).filter(|it| matches!(it.0, Shared::ClusterIp(_)));
@@ -116,6 +173,17 @@ impl Usage {
         })
     }
 
+    /// The maps of seats that the routes in `next` use, and whether the table has each before and after.
+    pub fn seat_maps(&self, next: &Self) -> impl Iterator<Item = (SeatMap, [bool; 2])> {
+        next.shared.iter().filter_map(|(shared, more)| {
+            let Shared::Seats(map) = shared else {
+                return None;
+            };
+            let before = self.shared.get(shared).copied().unwrap_or(0);
+            Some((*map, [before > 0, before + more > 0]))
+        })
+    }
+
     pub fn apply(&mut self, next: Self) {
         self.totals = next.totals;
         for (element, more) in next.shared.into_iter().filter(|(_, more)| *more != 0) {
@@ -130,18 +198,35 @@ impl Usage {
 
 impl Totals {
     fn count(&mut self, route: &Route, step: isize) {
-        adjust(&mut self.frontends, step);
-        if route.destination.is_on_node() {
-            adjust(&mut self.node_ports, step);
+        let (lookups, optional) = (Lookup::of(route), &mut self.optional);
+        let mut need = |it| adjust(optional.entry(it).or_default(), step);
+        let is_sized = lookups.iter().all(|it| it.tier == Tier::Port);
+        for (count, counts) in [
+            (&mut self.frontends, is_sized),
+            (&mut self.node_ports, route.kind() == FrontendKind::NodePort),
+            (&mut self.with_affinity, route.pool.affinity().is_some()),
+        ] {
+            adjust(count, step * isize::from(counts));
         }
         for (view, pool) in View::pools(route) {
-            let slots = slot_count(pool) as isize;
+            let slots = slot_count(pool) as isize * isize::from(is_sized);
             adjust(&mut self.backends[view as usize], step * slots);
-            if let Some(picker) = Picker::of(route.destination, view, pool) {
-                adjust(self.pickers.entry(picker).or_default(), step);
+            for &lookup in &lookups {
+                let picker =
+                    Draw::of(pool).map(|it| Optional::Picker(Picker::new(lookup, view, it)));
+                let affinity = pool.affinity().map(|_| Optional::Affinity(lookup, view));
+                picker.into_iter().chain(affinity).for_each(&mut need);
             }
         }
-        Optional::of(route).for_each(|it| adjust(self.optional.entry(it).or_default(), step));
+        if !is_sized {
+            lookups
+                .iter()
+                .copied()
+                .map(Optional::Lookup)
+                .for_each(&mut need);
+        }
+        route.direct.iter().for_each(|_| need(Optional::Direct));
+        terms::needs(route, &lookups, need);
     }
 
     /// The shape that serves these routes and is closest to the current one.
@@ -157,18 +242,19 @@ impl Totals {
             backends: std::array::from_fn(backends),
             cluster_ips: size(self.cluster_ips, current.sizes.cluster_ips),
         };
-        let (mut pickers, mut optional) = (BTreeSet::new(), BTreeSet::new());
-        pickers.extend(self.pickers.keys());
-        optional.extend(self.optional.keys());
-        // The kernel walks a map for each new chain that uses it, so while the map is large an
-        // idle chain is worth keeping. There is a fixed number of them.
-        pickers.extend(current.pickers.iter().filter(|picker| {
-            let [old, new] = [current.sizes, sizes].map(|it| it.backends[picker.view as usize]);
-            old == new && new > 4 * SMALLEST_SIZE
-        }));
+        let is_worth_keeping = |optional: &&Optional| match optional {
+            _ if self.with_affinity > MANY_WITH_AFFINITY => true,
+            // The kernel walks a map for each new chain that uses it. There is a fixed number of them.
+            Optional::Picker(picker) if picker.lookup.tier == Tier::Port => {
+                let [old, new] = [current.sizes, sizes].map(|it| it.backends[picker.view as usize]);
+                old == new && new > 4 * SMALLEST_SIZE
+            }
+            _ => false,
+        };
+        let idle = current.optional.iter().filter(is_worth_keeping);
+        let optional = self.optional.keys().chain(idle).copied().collect();
         Shape {
             sizes,
-            pickers,
             optional,
             affinity_capacity: current.affinity_capacity,
         }

@@ -4,41 +4,41 @@ use std::sync::LazyLock;
 
 use nftwire::prelude::*;
 
-use super::keys::Lookup;
-use super::names::{NAMES, TABLE_COMMENT};
-use super::shape::Shape;
+use super::address_map::AddressMap;
+use super::keys::{Lookup, declared};
+use super::names::{LAYOUT_VERSION, NAMES, TABLE_COMMENT, VERSION};
+use super::shape::{Optional, Shape};
+use super::tier::Tier;
 use super::view::View;
-use super::{chains, counters, departed, elements, lease, terms};
+use super::{arrival, chains, counters, departed, elements, lease, ranges, terms};
 use crate::model::{Config, Masquerade, Problem, ProblemKind};
 
 /// The sets that routes are written to, with nothing in them.
 pub(super) fn empty_sets(config: &Config, version: IpVersion, shape: &Shape) -> Table {
     let mut table = Table::new(version.family(), &config.table_name).comment(TABLE_COMMENT);
     let names = &*NAMES;
-    let [by_address, _] = Lookup::both(version);
     let (saddr, daddr) = (|| version.saddr(), || version.daddr());
     let number = || numgen::constant(0);
 
-    let frontends = Set::new(names.frontends.name(), by_address.fields());
-    let about = "Every frontend and its Service. A node port has the unspecified address";
-    table.add_set(frontends.size(shape.sizes.frontends).comment(about));
-    terms::declare_flags(&mut table, by_address);
-    for (index, view) in View::ALL.into_iter().enumerate() {
-        let about = match view {
-            View::ClusterIp => "Endpoints of cluster IPs, by frontend and slot",
-            View::External => "Endpoints of other frontends, under a Cluster policy",
-            View::Inside => "Endpoints for pods and the node under a Local policy",
-            View::Outside => "Endpoints for outside clients under a Local policy",
-        };
-        let (address, protocol, port) = by_address.fields();
-        let slot = (address, protocol, port, numgen::random(1));
-        let backends = Map::new(names.backends[index].name(), slot, (daddr(), th::DPORT));
-        table.add_map(backends.comment(about).size(shape.sizes.backends[index]));
-        let dispatch = Map::verdicts(names.dispatch[index].name(), by_address.fields());
-        table.add_map(dispatch.comment("Frontends with affinity, a hash or over 8 endpoints"));
+    for tier in shape.tiers() {
+        declare_tier(&mut table, version, tier, shape);
+        if config.count_connections {
+            counters::declare(&mut table, version, tier);
+        }
     }
-    (shape.optional.iter()).for_each(|&it| terms::declare_optional(&mut table, version, it));
-
+    if shape
+        .tiers()
+        .any(|it| it != Tier::Port && it != Tier::Address)
+    {
+        ranges::declare(&mut table, version);
+    }
+    if shape.has(Optional::Direct) {
+        let frontends = Map::new(names.direct.name(), declared(version), number());
+        table.add_map(frontends.comment("Frontends with direct return, and their hash buckets"));
+        let pair = Lookup::of_ports(version)[0].pair();
+        let endpoints = Map::new(names.direct_endpoints.name(), pair, th::DPORT);
+        table.add_map(endpoints.comment("Their endpoints on all nodes, and their weights"));
+    }
     let cluster_ips = Set::new(names.cluster_ips.name(), daddr()).size(shape.sizes.cluster_ips);
     table.add_set(cluster_ips.comment("Addresses whose other ports refuse"));
     let networks = |id: &nftwire::SetId<_>| Set::new(id.name(), daddr()).intervals();
@@ -52,24 +52,81 @@ pub(super) fn empty_sets(config: &Config, version: IpVersion, shape: &Shape) -> 
     let about = "Clients and the ids of their endpoints";
     table.add_set((affinity.timeouts().size(shape.affinity_capacity)).comment(about));
     table.add_map(Map::new(names.state.name(), number(), number()));
-    if config.count_connections {
-        counters::declare(&mut table, version);
-    }
     table
+}
+
+fn declare_tier(table: &mut Table, version: IpVersion, tier: Tier, shape: &Shape) {
+    // A size of 0 is none.
+    let (sets, sizes) = (
+        tier.sets(),
+        if tier == Tier::Port {
+            shape.sizes
+        } else {
+            Default::default()
+        },
+    );
+    let slot = || {
+        let (address, protocol, port) = declared(version);
+        (address, protocol, port, numgen::random(1))
+    };
+    let frontends = Set::new(sets.frontends.name(), declared(version));
+    let about = "Every frontend and its Service. A node port has the unspecified address";
+    table.add_set(frontends.size(sizes.frontends).comment(about));
+    terms::declare(table, version, tier, shape);
+    let mut has_pickers = shape.pickers().any(|it| it.lookup.tier == tier);
+    for (index, view) in View::ALL.into_iter().enumerate() {
+        let about = match view {
+            View::ClusterIp => "Endpoints of cluster IPs, by frontend and slot",
+            View::External => "Endpoints of other frontends, under a Cluster policy",
+            View::Inside => "Endpoints for pods and the node under a Local policy",
+            View::Outside => "Endpoints for outside clients under a Local policy",
+        };
+        let (name, ip) = (sets.backends[index].name(), version.daddr());
+        if tier.keeps_port() {
+            for lookup in shape
+                .lookups(version)
+                .into_iter()
+                .filter(|it| it.tier == tier)
+            {
+                AddressMap::backends(lookup, view).declare(table, version, about);
+            }
+        } else {
+            let backends = Map::new(name, slot(), (ip, th::DPORT));
+            table.add_map(backends.comment(about).size(sizes.backends[index]));
+        }
+        let is_sticky = |on_node| {
+            shape.has(Optional::Affinity(
+                Lookup::new(version, tier, on_node),
+                view,
+            ))
+        };
+        if is_sticky(false) || is_sticky(true) {
+            let dispatch = Map::verdicts(sets.dispatch[index].name(), declared(version));
+            table.add_map(dispatch.comment("Frontends with affinity"));
+            has_pickers = true;
+        }
+    }
+    if has_pickers {
+        let pickers = Set::new(sets.pickers.name(), slot());
+        table.add_set(pickers.comment("Frontends with affinity, a hash or over 8 slots"));
+    }
 }
 
 pub(super) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Table {
     let mut table = empty_sets(config, version, shape);
     elements::put_settings(&mut table, config, version);
     if config.masquerade == Masquerade::Sets {
-        departed::declare(&mut table, version);
+        (shape.tiers()).for_each(|tier| departed::declare(&mut table, version, tier));
+    }
+    if shape.has(Optional::HostPorts) {
+        table.add_set(arrival::host_port_ips(version));
     }
     if config.lease.is_some() {
         table.add_set(lease::set());
     }
     chains::add(&mut table, config, version, shape);
     if config.count_connections {
-        counters::add_chains(&mut table, version);
+        counters::add_chains(&mut table, version, shape);
     }
     table
 }
@@ -102,8 +159,21 @@ pub(crate) fn damage(table: &Table) -> Option<Problem> {
     });
     let least = LEAST.iter().find(|it| it.family() == table.family())?;
     let rules = |table: &Table, name| table.chain(name).map_or(0, |chain| chain.rules().len());
-    let mut names = least.chains().chain(table.chains()).map(|it| it.name());
-    let cause = match names.find(|&name| rules(table, name) < rules(least, name).max(1)) {
+    // An older layout has other chains.
+    let is_newest = table
+        .get(&NAMES.state)
+        .and_then(|it| it.get(&LAYOUT_VERSION))
+        .is_none_or(|it| it == VERSION);
+    let rules_due = |name| {
+        if is_newest {
+            rules(least, name).max(1)
+        } else {
+            1
+        }
+    };
+    let expected = least.chains().filter(|it| is_newest || it.base().is_some());
+    let mut names = expected.chain(table.chains()).map(|it| it.name());
+    let cause = match names.find(|&name| rules(table, name) < rules_due(name)) {
         _ if table.is_dormant() => "it is dormant".into(),
         None => return None,
         Some(_) if table.chains().all(|it| it.rules().is_empty()) => "it has no rules".into(),

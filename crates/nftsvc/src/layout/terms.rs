@@ -1,7 +1,6 @@
 //! All that a table says of a frontend but for its endpoints: the sets, their elements and the rules
 //! that check them. A new property of frontends goes here.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
@@ -9,98 +8,193 @@ use ipnet::IpNet;
 use nftwire::prelude::*;
 use nftwire::{ChainId, SetId};
 
-use super::keys::{Lookup, add_chain, for_each_protocol, for_protocol, key};
+use super::address_map::AddressMap;
+use super::arrival::by_original;
+use super::keys::{Lookup, add_chain, declared, for_protocol};
 use super::names::{Key, SOURCE_RANGES};
+use super::shape::{Optional, Shape};
+use super::tier::{Piece, Tier};
 use crate::model::{FrontendKind, Protocol};
 use crate::plan::Route;
 
-/// The comment that tells a load balancer from an external IP in the set `external`.
-pub(super) const LOAD_BALANCER: &str = "load balancer";
+/// The comments in the set `external`. A frontend without one is an external IP or a node port.
+pub(super) const KINDS: [(FrontendKind, &str); 2] = [
+    (FrontendKind::LoadBalancer, "load balancer"),
+    (FrontendKind::HostPort, "host port"),
+];
 
 /// A set of the frontends for which something holds.
 pub(super) struct Flag {
-    pub id: LazyLock<SetId<Key>>,
+    ids: LazyLock<[SetId<Key>; 6]>,
     about: &'static str,
     holds: fn(&Route) -> bool,
+    /// What a table must need to have the set.
+    only_with: Option<Optional>,
 }
 
 pub(super) static EXTERNAL: Flag = Flag {
-    id: LazyLock::new(|| SetId::new("external")),
+    ids: LazyLock::new(|| Tier::each("external", SetId::new)),
     about: "Frontends that are not cluster IPs",
     holds: |route| route.kind() != FrontendKind::ClusterIp,
+    only_with: None,
 };
 pub(super) static LOCAL_POLICY: Flag = Flag {
-    id: LazyLock::new(|| SetId::new("local-policy")),
+    ids: LazyLock::new(|| Tier::each("local-policy", SetId::new)),
     about: "External frontends that keep outside clients on this node",
     holds: |route| route.terms.has_outside_pool,
+    only_with: None,
 };
-static HAS_RANGES: Flag = Flag {
-    id: LazyLock::new(|| SetId::new("firewall")),
+pub(super) static HAS_RANGES: Flag = Flag {
+    ids: LazyLock::new(|| Tier::each("firewall", SetId::new)),
     about: "Frontends with source ranges",
     holds: |route| route.sources().is_some(),
+    only_with: None,
 };
 pub(super) static NO_ENDPOINTS: Flag = Flag {
-    id: LazyLock::new(|| SetId::new("no-endpoints")),
+    ids: LazyLock::new(|| Tier::each("no-endpoints", SetId::new)),
     about: "Frontends that refuse, for want of endpoints on any node",
     holds: Route::refuses,
+    only_with: None,
 };
 pub(super) static OWN_ENDPOINT: Flag = Flag {
-    id: LazyLock::new(|| SetId::new("own-endpoint")),
+    ids: LazyLock::new(|| Tier::each("own-endpoint", SetId::new)),
     about: "Frontends that may translate a packet to where it was going",
     holds: is_own_endpoint,
+    only_with: None,
 };
-static FLAGS: [&Flag; 5] = [
+pub(super) static HOST_PORTS: Flag = Flag {
+    ids: LazyLock::new(|| Tier::each("host-ports", SetId::new)),
+    about: "Frontends on all of the node's addresses",
+    holds: |route| route.kind() == FrontendKind::HostPort && route.destination.is_on_node(),
+    only_with: Some(Optional::HostPorts),
+};
+pub(super) static OWN_SOURCE: Flag = Flag {
+    ids: LazyLock::new(|| Tier::each("own-source", SetId::new)),
+    about: "Frontends that say themselves who is masqueraded",
+    holds: |route| route.terms.own_source.is_some(),
+    only_with: Some(Optional::OwnSource),
+};
+pub(super) static MASQUERADES_PODS: Flag = Flag {
+    ids: LazyLock::new(|| Tier::each("masquerade-pods", SetId::new)),
+    about: "Those of them that masquerade pods",
+    holds: |route| (route.terms.own_source.as_ref()).is_some_and(|own| own.masquerades_pods),
+    only_with: Some(Optional::OwnSource),
+};
+static FLAGS: [&Flag; 8] = [
     &EXTERNAL,
     &LOCAL_POLICY,
     &HAS_RANGES,
     &NO_ENDPOINTS,
     &OWN_ENDPOINT,
+    &HOST_PORTS,
+    &OWN_SOURCE,
+    &MASQUERADES_PODS,
 ];
 
 impl Flag {
+    pub fn id(&self, tier: Tier) -> &SetId<Key> {
+        &self.ids[tier as usize]
+    }
+
     /// The beginning of a rule for untranslated packets to such a frontend.
     pub fn found(&self, lookup: Lookup) -> Rule {
-        Rule::new().when(lookup.fields().in_set(&self.id))
+        Rule::new().when(lookup.fields().in_set(self.id(lookup.tier)))
+    }
+
+    /// The beginnings of the rules for such packets at any time.
+    pub fn sent_to(&self, lookup: Lookup) -> impl Iterator<Item = Rule> + Clone {
+        lookup.sent_to(self.id(lookup.tier))
     }
 }
 
 /// The kernel does not flag a translation that changes nothing, so it looks like a miss.
-pub(super) fn is_own_endpoint(route: &Route) -> bool {
+fn is_own_endpoint(route: &Route) -> bool {
     let to = route.destination;
     let mut endpoints = route.all_endpoints();
     endpoints.any(|it| it.port == to.port && (to.is_on_node() || it.ip == to.ip))
 }
 
-/// A set, with its rules, that a table has only while some route needs it.
+/// What a frontend lists networks of clients for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Optional {
-    /// The source ranges of one protocol and prefix length. One interval set for all would be copied
-    /// whole by every commit that touches it, and fills in quadratic time.
-    Ranges(Protocol, u8),
+pub(super) enum Purpose {
+    Allow,
+    Masquerade,
 }
 
-impl Optional {
-    pub fn of(route: &Route) -> impl Iterator<Item = Self> {
-        let ranges = route.sources().unwrap_or_default().iter();
-        ranges.map(|range| Self::Ranges(route.destination.protocol, range.prefix_len()))
+impl Purpose {
+    pub const ALL: [Self; 2] = [Self::Allow, Self::Masquerade];
+
+    pub fn name(self) -> &'static str {
+        ["allow", "masquerade"][self as usize]
+    }
+
+    fn of(self, route: &Route) -> &[IpNet] {
+        match self {
+            Self::Allow => route.sources().unwrap_or_default(),
+            Self::Masquerade => (route.terms.own_source.as_ref()).map_or(&[], |it| &it.masqueraded),
+        }
     }
 }
 
-fn ranges_id(protocol: Protocol, prefix: u8) -> SetId<(IpAddr, u16, IpAddr)> {
-    SetId::new(format!("allow-{protocol}-{prefix}"))
+/// The networks of one protocol and prefix length. One interval set for all would be copied whole by
+/// every commit that touches it, and fills in quadratic time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Networks(Purpose, Lookup, Protocol, u8);
+
+fn networks_id(
+    purpose: Purpose,
+    tier: Tier,
+    protocol: Protocol,
+    prefix: u8,
+) -> SetId<(IpAddr, u16, IpAddr)> {
+    SetId::new(tier.name(&format!("{}-{protocol}-{prefix}", purpose.name())))
 }
 
-pub(super) fn declare_flags(table: &mut Table, lookup: Lookup) {
-    for flag in FLAGS {
-        table.add_set(Set::new(flag.id.name(), lookup.fields()).comment(flag.about));
+/// Tells `need` of the optional sets that the terms of a route are in.
+pub(super) fn needs(route: &Route, lookups: &[Lookup], mut need: impl FnMut(Optional)) {
+    let optional = FLAGS
+        .iter()
+        .filter(|it| it.only_with.is_some() && (it.holds)(route));
+    optional.filter_map(|it| it.only_with).for_each(&mut need);
+    if (route.terms.own_source.as_ref()).is_some_and(|own| own.address.is_some()) {
+        need(Optional::SourceAddresses);
+    }
+    for purpose in Purpose::ALL {
+        for network in purpose.of(route) {
+            let (protocol, prefix) = (route.destination.protocol, network.prefix_len());
+            let networks =
+                |&lookup| Optional::Networks(Networks(purpose, lookup, protocol, prefix));
+            lookups.iter().map(networks).for_each(&mut need);
+        }
     }
 }
 
-pub(super) fn declare_optional(table: &mut Table, version: IpVersion, optional: Optional) {
-    let Optional::Ranges(protocol, prefix) = optional;
-    let fields = (version.daddr(), th::DPORT, version.saddr());
-    let set = Set::new(ranges_id(protocol, prefix).name(), fields);
-    table.add_set(set.comment(format!("Source ranges that are a /{prefix}")));
+pub(super) fn declare(table: &mut Table, version: IpVersion, tier: Tier, shape: &Shape) {
+    for flag in FLAGS
+        .iter()
+        .filter(|it| it.only_with.is_none_or(|it| shape.has(it)))
+    {
+        table.add_set(Set::new(flag.id(tier).name(), declared(version)).comment(flag.about));
+    }
+    if shape.has(Optional::SourceAddresses) {
+        for lookup in shape
+            .lookups(version)
+            .into_iter()
+            .filter(|it| it.tier == tier)
+        {
+            AddressMap::sources(lookup).declare(
+                table,
+                version,
+                "What clients get in place of the node's address",
+            );
+        }
+    }
+    for Networks(purpose, _, protocol, prefix) in shape.networks().filter(|it| it.1.tier == tier) {
+        let fields = (version.daddr(), th::DPORT, version.saddr());
+        let set = Set::new(networks_id(purpose, tier, protocol, prefix).name(), fields);
+        let what = ["Source ranges", "Masqueraded networks"][purpose as usize];
+        table.add_set(set.comment(format!("{what} that are a /{prefix}")));
+    }
 }
 
 /// Whether [`put`] writes the same for both routes.
@@ -108,45 +202,91 @@ pub(super) fn are_same(a: &Route, b: &Route) -> bool {
     a.terms == b.terms && FLAGS.iter().all(|flag| (flag.holds)(a) == (flag.holds)(b))
 }
 
-pub(super) fn put(table: &mut Table, route: &Route) {
-    let to = route.destination;
+pub(super) fn put(table: &mut Table, route: &Route, piece @ Piece { tier, key, .. }: Piece) {
     for flag in FLAGS.iter().filter(|flag| (flag.holds)(route)) {
-        let element = table[&*flag.id].insert(key(to));
-        if std::ptr::eq(*flag, &EXTERNAL) && route.kind() == FrontendKind::LoadBalancer {
-            element.comment(LOAD_BALANCER);
+        let element = table[flag.id(tier)].insert(key);
+        let kind = KINDS.iter().find(|it| it.0 == route.kind());
+        if let Some((_, comment)) = kind.filter(|_| std::ptr::eq(*flag, &EXTERNAL)) {
+            element.comment(comment);
         }
     }
-    for range in route.sources().unwrap_or_default() {
-        table[&ranges_id(to.protocol, range.prefix_len())].insert((to.ip, to.port, range.addr()));
+    if let Some(address) = route.terms.own_source.as_ref().and_then(|own| own.address) {
+        AddressMap::sources(piece.lookup()).insert(table, piece.slot(0), address);
+    }
+    for purpose in Purpose::ALL {
+        // Making a name costs more than an element.
+        for run in purpose
+            .of(route)
+            .chunk_by(|a, b| a.prefix_len() == b.prefix_len())
+        {
+            let id = networks_id(
+                purpose,
+                tier,
+                route.destination.protocol,
+                run[0].prefix_len(),
+            );
+            let set = &mut table[&id];
+            (run.iter()).for_each(|network| _ = set.insert((key.0, key.2, network.addr())));
+        }
     }
 }
 
-/// The chains that the checks below lead to.
-pub(super) fn add_chains(table: &mut Table, version: IpVersion, optional: &BTreeSet<Optional>) {
-    let mut rules = Vec::new();
-    for &Optional::Ranges(protocol, prefix) in optional {
-        let source = match IpNet::new(version.unspecified(), prefix) {
-            Ok(it) if prefix < it.max_prefix_len() => version.original_saddr().and(it.netmask()),
-            _ => version.original_saddr(),
+/// The beginnings of the rules that match a client in one of its frontend's networks.
+pub(super) fn listed(
+    purpose: Purpose,
+    lookup: Lookup,
+    shape: &Shape,
+) -> impl Iterator<Item = Rule> {
+    let sets = shape
+        .networks()
+        .filter(move |it| (it.0, it.1) == (purpose, lookup));
+    sets.map(move |Networks(_, _, protocol, prefix)| {
+        let source = lookup.version.original_saddr();
+        let source = match IpNet::new(lookup.version.unspecified(), prefix) {
+            Ok(it) if prefix < it.max_prefix_len() => source.and(it.netmask()),
+            _ => source,
         };
-        let key = (version.original_daddr(), ct::ORIGINAL_PROTO_DST, source);
-        let is_allowed = key.in_set(&ranges_id(protocol, prefix));
-        rules.push(for_protocol(protocol).when(is_allowed).ret());
-    }
-    rules.push(Rule::new().drop());
-    add_chain(table, ChainId::new(SOURCE_RANGES), rules);
+        let (address, _, port) = lookup.original_fields();
+        let set = networks_id(purpose, lookup.tier, protocol, prefix);
+        for_protocol(protocol).when((address, port, source).in_set(&set))
+    })
+}
+
+/// A node port has no source ranges.
+fn may_have_ranges(lookup: Lookup, shape: &Shape) -> bool {
+    !lookup.on_node || shape.has(Optional::HostPorts)
 }
 
 /// What a packet passes after `frontends` is read and before `backends` is. So one that finds both
-/// meets these checks too, also while its Service comes and goes.
-pub(super) fn checks(lookup: Lookup, at_cluster_ip: bool) -> impl Iterator<Item = Rule> {
-    let ranges = HAS_RANGES.found(lookup).jump(&ChainId::new(SOURCE_RANGES));
-    let may_have_ranges = !at_cluster_ip && !lookup.node_port;
-    may_have_ranges.then_some(ranges).into_iter()
+/// meets this check too, also while its Service comes and goes.
+pub(super) fn check(lookup: Lookup, shape: &Shape) -> Option<Rule> {
+    let check = HAS_RANGES.found(lookup).jump(&lookup.chain(SOURCE_RANGES));
+    may_have_ranges(lookup, shape).then_some(check)
 }
 
-/// The checks again, for a packet that was checked as one Service's and translated as the next's.
-pub(super) fn second_checks(lookup: Lookup) -> impl Iterator<Item = Rule> {
-    let found = move |rule: Rule| rule.when(lookup.original_fields().in_set(&HAS_RANGES.id));
-    for_each_protocol().map(move |rule| found(rule).goto(&ChainId::new(SOURCE_RANGES)))
+/// Adds the chains that [`check`] leads to. Returns the one that checks again, for a packet that was
+/// checked as one Service's and translated as the next's.
+pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) -> ChainId {
+    let mut lookups = shape.lookups(version);
+    let last = lookups.iter().rposition(|&it| may_have_ranges(it, shape));
+    lookups.truncate(last.map_or(0, |it| it + 1));
+    let rules = by_original(table, "guard", &lookups, shape, |table, lookup| {
+        let mut rules = Vec::new();
+        if may_have_ranges(lookup, shape) {
+            let allowed = listed(Purpose::Allow, lookup, shape).map(Rule::ret);
+            let all = allowed.chain([Rule::new().drop()]);
+            let ranges = add_chain(table, lookup.chain(SOURCE_RANGES), all);
+            rules.extend(HAS_RANGES.sent_to(lookup).map(|rule| rule.jump(&ranges)));
+        }
+        if lookups.last() != Some(&lookup) {
+            // The ranges of a wider frontend around it do not count.
+            rules.extend(
+                lookup
+                    .sent_to(&lookup.tier.sets().frontends)
+                    .map(Rule::accept),
+            );
+        }
+        rules
+    });
+    add_chain(table, ChainId::new("guard"), rules)
 }

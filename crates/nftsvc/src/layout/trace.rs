@@ -3,20 +3,22 @@
 use std::sync::Arc;
 
 use nftwire::eval::Step;
-use nftwire::{Datum, Element, Hook, IpVersion, Statement, Table, Verdict, numgen};
+use nftwire::{Datum, Element, Hook, IpVersion, SetId, Statement, Table, Verdict, numgen};
 
-use super::keys::{chain_id, destination, key};
-use super::names::{NAMES, SOURCE_RANGES, UNASSIGNED, UNSERVED};
-use super::pickers::Picker;
-use super::terms::{EXTERNAL, LOAD_BALANCER};
+use super::keys::Lookup;
+use super::names::{Key, NAMES, REFUSE, SOURCE_RANGES, UNASSIGNED, UNSERVED};
+use super::pickers::{self, Picker};
+use super::ranges::Ranges;
+use super::terms::{EXTERNAL, HOST_PORTS, KINDS, OWN_ENDPOINT};
+use super::tier::Tier;
+use super::view::View;
 use crate::model::identity::unescape;
-use crate::model::{Balancing, Destination, FrontendKind, HASH_BUCKETS};
+use crate::model::{Balancing, Destination, FrontendKind};
 
 /// What a rule that matched says of the packet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Clue {
-    Frontend(Destination, Arc<str>),
-    Kind(FrontendKind),
+    Frontend(Arc<str>, Destination, FrontendKind),
     /// It comes from outside, to a frontend with a Local policy.
     Outside,
     /// Its client has an endpoint from before.
@@ -45,35 +47,43 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
         clues.extend(hairpin.map(|_| Clue::Hairpin));
         return clues;
     }
-    if let Some(element) = found(names.frontends.name()) {
-        let is_it = |it: &Destination| frontend(table, *it) == Some(element);
-        let frontend = [to, to.on_node()].into_iter().find(is_it);
-        let both = frontend.zip(owner(element));
-        clues.extend(both.map(|(frontend, service)| Clue::Frontend(frontend, service)));
-    }
-    if let Some(element) = found(EXTERNAL.id.name()) {
-        clues.push(Clue::Kind(match element.get_comment() {
-            Some(LOAD_BALANCER) => FrontendKind::LoadBalancer,
-            _ => FrontendKind::ExternalIp,
-        }));
+    let lookups = || Lookup::all(to.version());
+    for tier in Tier::ALL {
+        let keyed =
+            [&tier.sets().frontends, HOST_PORTS.id(tier)].map(|set| (set, found(set.name())));
+        let is_it = |it: &Lookup| {
+            let element = |set: &SetId<Key>| table.get(set)?.element(&it.key(to));
+            keyed
+                .iter()
+                .any(|&(set, found)| found.is_some() && element(set) == found)
+        };
+        let lookup = lookups().filter(|it| it.tier == tier).find(is_it);
+        clues.extend(lookup.and_then(|it| frontend(table, it, to)));
     }
     let chain = step.chain();
     let statements = step.rule().map_or(&[][..], |rule| rule.statements());
     let has = |test: fn(&Statement) -> bool| statements.iter().any(test);
     if has(|it| matches!(it, Statement::Nat(_))) {
         clues.push(Clue::Translated);
-        let hash = Picker::parse(chain).filter(|it| it.balancing != Balancing::Random);
-        clues.extend(hash.map(|it| Clue::Hashed(it.balancing)));
+        let hash = Picker::parse(chain, to.version()).map(|it| it.draw.0);
+        clues.extend(hash.filter(|&it| it != Balancing::Random).map(Clue::Hashed));
         let affinity = found(names.affinity.name()).map_or(Clue::Remembering, |_| Clue::Remembered);
         clues.extend(has(|it| matches!(it, Statement::Update(_))).then_some(affinity));
     }
-    let is_in = |name| chain == name || chain == chain_id(true, name).name();
-    let mut dispatched = names.dispatch.iter().filter_map(|map| found(map.name()));
+    let is_in = |name| lookups().any(|it| it.chain(name).name() == chain);
+    let is_outside = lookups().any(|it| pickers::entry(it, View::Outside).name() == chain);
+    let is_own = lookups().any(|it| found(OWN_ENDPOINT.id(it.tier).name()).is_some());
+    // Layout 1 has a verdict for that.
+    let mut dispatched = Tier::Port
+        .sets()
+        .dispatch
+        .iter()
+        .filter_map(|map| found(map.name()));
     let drops = dispatched.any(|it| *it.datum() == Datum::Verdict(Verdict::Drop));
     for (clue, holds) in [
-        (Clue::Outside, is_in("outside-pick")),
-        (Clue::SourceRanges, chain == SOURCE_RANGES),
-        (Clue::Unserved, is_in(UNSERVED) || drops),
+        (Clue::Outside, is_outside),
+        (Clue::SourceRanges, is_in(SOURCE_RANGES)),
+        (Clue::Unserved, is_in(UNSERVED) || is_own || drops),
         (Clue::ClusterIp, found(names.cluster_ips.name()).is_some()),
     ] {
         clues.extend(holds.then_some(clue));
@@ -81,33 +91,67 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
     clues
 }
 
+/// Whether the step only carries out the refusal that an earlier one has decided.
+pub(crate) fn is_refusal(step: &Step) -> bool {
+    step.chain() == REFUSE
+}
+
 /// The Service that has a frontend at this address, on whichever port.
 pub(crate) fn owner_of_address(table: &Table, to: Destination) -> Option<Arc<str>> {
-    let external = table.get(&*EXTERNAL.id)?;
-    let frontends = table.get(&NAMES.frontends)?.iter();
-    let there = frontends.filter(|it| destination(it.key()).is_some_and(|it| it.ip == to.ip));
-    let owners = there.filter_map(|it| Some((external.contains(&it.key()), owner(&it)?)));
+    let owners = Tier::ALL.into_iter().filter_map(|tier| {
+        let external = table.get(EXTERNAL.id(tier))?;
+        let there = table
+            .get(&tier.sets().frontends)?
+            .iter()
+            .filter(|it| it.key().0 == to.ip);
+        there
+            .filter_map(|it| Some((external.contains(&it.key()), owner(&it)?)))
+            .min()
+    });
     owners.min().map(|(_, owner)| owner)
 }
 
-pub(crate) fn owner_of(table: &Table, to: Destination) -> Option<Arc<str>> {
-    owner(frontend(table, to)?)
+/// The Service whose frontend, at the address or else `on_node`, has the port.
+pub(crate) fn owner_of(table: &Table, to: Destination, on_node: bool) -> Option<Arc<str>> {
+    let mut lookups = Lookup::all(to.version()).filter(|it| it.on_node == on_node);
+    lookups.find_map(|it| owner(table.get(&it.tier.sets().frontends)?.element(&it.key(to))?))
 }
 
 /// Makes each hash of the client's port a draw, as it is for a client whose port is not known.
 pub(crate) fn forget_source_port(table: &mut Table, version: IpVersion) {
-    let pickers = table.chains().filter_map(|it| Picker::parse(it.name()));
-    let hashes = pickers.filter(|picker| picker.balancing == Balancing::FlowHash);
+    let pickers = table
+        .chains()
+        .filter_map(|it| Picker::parse(it.name(), version));
+    let hashes = pickers.filter(|picker| picker.draw.0 == Balancing::FlowHash);
     for picker in hashes.collect::<Vec<_>>() {
         // A chain that somebody has edited is run as it is.
-        if table[&picker.id()].rules() == picker.chain(version).rules() {
-            table[&picker.id()] = picker.chain_of(version, vec![numgen::random(HASH_BUCKETS)]);
+        if table[&picker.id()].rules() == picker.chain().rules() {
+            table[&picker.id()] = picker.chain_of(vec![numgen::random(picker.draw.1)]);
         }
     }
 }
 
-fn frontend(table: &Table, destination: Destination) -> Option<&Element> {
-    table.get(&NAMES.frontends)?.element(&key(destination))
+fn frontend(table: &Table, lookup: Lookup, to: Destination) -> Option<Clue> {
+    let (tier, key) = (lookup.tier, lookup.key(to));
+    let service = owner(table.get(&tier.sets().frontends)?.element(&key)?)?;
+    let external = table
+        .get(EXTERNAL.id(tier))
+        .and_then(|set| set.element(&key));
+    let kind = match external.map(|found| {
+        KINDS
+            .into_iter()
+            .find(|it| found.get_comment() == Some(it.1))
+    }) {
+        Some(Some((kind, _))) => kind,
+        _ if lookup.on_node => FrontendKind::NodePort,
+        Some(None) => FrontendKind::ExternalIp,
+        None => FrontendKind::ClusterIp,
+    };
+    Some(Clue::Frontend(
+        service,
+        Ranges::of(table).find(tier, key)?.0,
+        kind,
+    ))
 }
 
 fn owner(frontend: &Element) -> Option<Arc<str>> {

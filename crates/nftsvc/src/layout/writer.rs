@@ -4,6 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use nftwire::{IpVersion, Table, Transaction};
 
+use super::affinity::{self, Side};
 use super::departed::{Departed, replace};
 use super::elements::{Placed, put_last_affinity_id, put_shared};
 use super::names::NAMES;
@@ -11,6 +12,7 @@ use super::placement::Placement;
 use super::read::Found;
 use super::shape::{Shape, Usage};
 use super::skeleton::{empty_sets, skeleton};
+use super::tier::Tier;
 use crate::model::{Config, Masquerade};
 use crate::plan::{Change, Route, Routes};
 
@@ -42,7 +44,10 @@ impl Written {
             },
             usage: Usage::default(),
             departed: found.ours().map(Departed::of).unwrap_or_default(),
-            shape: found.ours().map(Shape::of).unwrap_or_default(),
+            shape: found
+                .ours()
+                .map(|it| Shape::of(it, version))
+                .unwrap_or_default(),
             skeleton: None,
             fragments: Mutex::default(),
         }
@@ -73,23 +78,26 @@ impl Written {
 
         put_last_affinity_id(&mut table, &next.placement);
         let totals = &next.usage.totals;
-        table[&NAMES.frontends].reserve(totals.frontends);
+        table[&Tier::Port.sets().frontends].reserve(totals.frontends);
         table[&NAMES.cluster_ips].reserve(totals.cluster_ips);
-        for (map, count) in NAMES.backends.iter().zip(totals.backends) {
+        for (map, count) in Tier::Port.sets().backends.iter().zip(totals.backends) {
             table[map].reserve(count);
         }
         (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
+        routes().for_each(|route| Placed(route, &next.placement).put(&mut table, None));
         // Chains are listed in the order in which they were made, and elements in none.
-        let mut with_chains = Vec::new();
-        let mut put = |route| Placed(route, &next.placement).put(&mut table, None);
-        for route in routes() {
-            match route.affinity() {
-                Some(_) => with_chains.push(route),
-                None => put(route),
-            }
+        let has_affinity = |it: &&Change| it.after().iter().any(|it| it.pool.affinity().is_some());
+        let mut with_chains = Vec::from_iter(all.iter().filter(has_affinity));
+        with_chains.sort_unstable_by_key(|it| &it.service);
+        for change in with_chains {
+            let placement = &next.placement;
+            affinity::put(
+                &mut table,
+                version,
+                (change.after(), placement),
+                (&[], placement),
+            );
         }
-        with_chains.sort_unstable_by_key(|route| route.destination);
-        with_chains.into_iter().for_each(put);
         (next, table)
     }
 
@@ -154,6 +162,11 @@ impl Written {
         for (shared, arrives) in self.usage.toggled(&next.usage) {
             put_shared(if arrives { after } else { before }, shared);
         }
+        let seat_maps = || self.usage.seat_maps(&next.usage);
+        for (map, is_there) in seat_maps() {
+            let sides = [&mut *before, &mut *after].into_iter().zip(is_there);
+            (sides.filter(|it| it.1)).for_each(|(table, _)| map.declare(table, version));
+        }
         for change in changes {
             let was = (change.before(), &self.placement);
             put_fragment(before, version, was, (change.after(), placement));
@@ -165,6 +178,10 @@ impl Written {
         }
         transaction.reconcile(Some(before), after);
 
+        for (map, _) in seat_maps() {
+            before.remove_set(map.name());
+            after.remove_set(map.name());
+        }
         let is_small = |table: &Table| {
             table.chains().len() == 0 && table.sets().all(|set| set.len() <= MOST_TO_REUSE)
         };
@@ -186,7 +203,13 @@ impl Written {
         let has_strays = staged.iter().any(|it| it.departed == Departed::Stray);
         if config.masquerade == Masquerade::Sets && (has_strays || !transaction.is_empty()) {
             for it in staged {
-                it.departed = replace(it.departed, transaction, config, it.version, changes);
+                it.departed = replace(
+                    it.departed,
+                    transaction,
+                    config,
+                    (it.version, &it.shape),
+                    changes,
+                );
             }
         }
     }
@@ -201,12 +224,11 @@ impl Written {
     }
 }
 
-type Side<'a> = (&'a [Route], &'a Placement);
-
 /// Writes one side of a Service's change, without what the other side has too.
 fn put_fragment(table: &mut Table, version: IpVersion, this: Side<'_>, other: Side<'_>) {
     for route in Route::of_version(this.0, version) {
         let counterpart = Route::find(other.0, route.destination).map(|it| Placed(it, other.1));
         Placed(route, this.1).put(table, counterpart);
     }
+    affinity::put(table, version, this, other);
 }

@@ -29,7 +29,7 @@ impl Port {
     /// A range of ports, as for RTP or games. A node port and an endpoint name the first port of a
     /// range as wide.
     ///
-    /// If all endpoints keep the ports, it costs at most 90 map elements for each. A range that is
+    /// If all endpoints keep the ports, it costs at most 104 map elements for each. A range that is
     /// shifted costs one for each port, and has no affinity.
     pub fn range(protocol: Protocol, numbers: RangeInclusive<u16>) -> Self {
         Self {

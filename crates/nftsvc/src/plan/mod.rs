@@ -19,7 +19,8 @@ pub use change::Change;
 pub use direct::Direct;
 pub use route::{Feature, Route};
 
-pub(crate) use masquerade::{Client, Masquerading};
+pub(crate) use masquerade::{Client, Masquerading, OwnSource};
 pub(crate) use planner::{Inputs, Notes, Planner};
 pub(crate) use pool::{Affinity, Choice, Hashing, Pool};
 pub(crate) use route::{Routes, Terms};
+pub(crate) use shares::reduced;

@@ -41,6 +41,7 @@ pub(crate) struct Affinity {
     pub port: u64,
     /// Whether the pool is limited to this node. A port has one such list and one other.
     pub local: bool,
+    /// Zero without endpoints.
     pub timeout: Duration,
     pub weights: Option<Weights>,
     /// The sorted endpoints that keep their clients and take no new ones.
@@ -86,6 +87,11 @@ impl Pool {
     /// Every endpoint that a connection can be sent to.
     pub fn reachable(&self) -> impl Iterator<Item = &AddrPort> + Clone {
         self.endpoints.iter().chain(self.closed())
+    }
+
+    pub fn reaches(&self, endpoint: &AddrPort) -> bool {
+        let mut lists = [&self.endpoints, self.closed()].into_iter();
+        lists.any(|list| list.binary_search(endpoint).is_ok())
     }
 
     pub(super) fn addresses(&self) -> Vec<SocketAddr> {

@@ -59,7 +59,10 @@ pub(super) fn routes(
                         Choice::Affinity(Arc::new(Affinity {
                             port: port_key(id, port),
                             local: policy == Policy::Local,
-                            timeout: whole_seconds(timeout),
+                            timeout: match chosen.len() + closed.len() {
+                                0 => Duration::ZERO,
+                                _ => whole_seconds(timeout),
+                            },
                             weights: weights(),
                             closed: closed.iter().map(|it| it.target).collect(),
                             position,
@@ -104,9 +107,8 @@ pub(super) fn routes(
                 direct: request.is_direct.then(|| direct(&all, service).into()),
             };
             if inputs.config.count_connections {
-                let reachable = foldhash::HashSet::from_iter(route.all_endpoints().copied());
                 let targets = all.iter().map(|it| it.target);
-                route.counted = targets.filter(|it| !reachable.contains(it)).collect();
+                route.counted = targets.filter(|it| !route.reaches(it)).collect();
             }
             routes.push(route);
         }

@@ -256,6 +256,11 @@ impl Route {
         self.pools().flat_map(Pool::reachable)
     }
 
+    /// Whether a connection can be sent to this endpoint.
+    pub(crate) fn reaches(&self, endpoint: &AddrPort) -> bool {
+        self.pools().any(|pool| pool.reaches(endpoint))
+    }
+
     /// The route to a destination, among routes that are sorted by theirs.
     pub(crate) fn find(routes: &[Self], destination: Destination) -> Option<&Self> {
         let found = routes.binary_search_by_key(&destination, |route| route.destination);

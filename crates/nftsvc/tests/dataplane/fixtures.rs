@@ -1,10 +1,11 @@
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use nftsvc::{
-    Balancing, Config, Dataplane, Endpoint, Frontend, IpNet, Node, Pods, Policy, Port, Report,
-    Service, Sources,
+    Balancing, Config, Dataplane, Endpoint, Forwarding, Frontend, IpNet, IpVersion, Masquerade,
+    Node, Pods, Policy, Port, Protocol, Report, Service, SourceTranslation, Sources, Statistics,
 };
+use testkit::net::{NODE, Network, Outcome, Transport};
 
 pub fn net(text: &str) -> IpNet {
     text.parse().unwrap()
@@ -91,7 +92,36 @@ pub fn everything() -> Vec<Service> {
         .endpoints((1..12).map(|host| Endpoint::local(([10, 244, 1, host], 5353))))
         .endpoint(Endpoint::local((v6("fd00:244:1::1"), 5353)));
     let own = Port::sctp(9).frontend(Frontend::external_ip([198, 18, 0, 1]));
+    let hour = Duration::from_secs(3600);
+    let pod = |host, port| Endpoint::local(([10, 244, 3, host], port));
+    let ranged = |id, port: Port, first| {
+        let source = SourceTranslation::Address([192, 0, 2, 99].into());
+        let at = Frontend::external_ip([198, 18, 0, 2]).source_translation(source);
+        let port = port.frontend(at.sources(Sources::only([net("198.51.100.0/24")])));
+        Service::new(id).port(port.endpoints([
+            pod(1, first).weight(3),
+            pod(2, first),
+            pod(3, first).weight(0),
+        ]))
+    };
+    let neighbours = SourceTranslation::MasqueradeFrom([net("10.244.3.0/24")].into());
+    let host = Port::range(Protocol::Tcp, 8000..=8016)
+        .frontend(Frontend::host_port([0, 0, 0, 0]).source_translation(neighbours))
+        .frontend(Frontend::host_port(v6("::")))
+        .endpoints([pod(4, 8000), Endpoint::local((v6("fd00:244:3::4"), 8000))]);
+    let direct = Port::tcp(443)
+        .frontend(Frontend::load_balancer([192, 0, 2, 8]).policy(Policy::Local))
+        .endpoints([pod(5, 443).weight(2), pod(6, 443).draining()]);
     vec![
+        ranged("rtp", Port::range(Protocol::Udp, 4080..=8448), 4080).affinity(hour),
+        ranged("shifted", Port::range(Protocol::Tcp, 100..=103), 200),
+        ranged("whole", Port::whole_address(), 0)
+            .balancing(Balancing::SourceHash)
+            .hash_buckets(16),
+        Service::new("host").port(host),
+        Service::new("direct")
+            .port(direct)
+            .forwarding(Forwarding::Direct),
         plain(1, 1..4),
         plain(2, []),
         plain(3, 1..20),
@@ -129,4 +159,89 @@ pub fn owners(dataplane: &Dataplane) -> Vec<String> {
     owners.sort();
     owners.dedup();
     owners
+}
+
+/// One IP version and one masquerade mode, on a network of their own.
+pub struct Case {
+    pub network: Network,
+    pub config: Config,
+    version: usize,
+}
+
+impl Case {
+    /// Runs a test for each of the four.
+    pub fn each(test: impl Fn(&Self)) {
+        for masquerade in [Masquerade::default(), Masquerade::Sets] {
+            for version in [0, 1] {
+                testkit::isolate();
+                println!("{masquerade:?}, IPv{}", [4, 6][version]);
+                let node = Node::new().address(NODE[0]).address(NODE[1]);
+                let config = config().node(node).masquerade(masquerade);
+                test(&Self {
+                    network: Network::new(),
+                    config: config.count_connections(true),
+                    version,
+                });
+            }
+        }
+    }
+
+    pub fn either(&self, both: [IpAddr; 2]) -> IpAddr {
+        both[self.version]
+    }
+
+    fn host(&self, prefixes: [&str; 2], host: u8) -> IpAddr {
+        format!("{}{host}", prefixes[self.version]).parse().unwrap()
+    }
+
+    pub fn pod(&self, host: u8) -> IpAddr {
+        self.host(["10.244.1.", "fd00:244:1::"], host)
+    }
+
+    pub fn client(&self, host: u8) -> IpAddr {
+        self.host(["198.51.100.", "2001:db8:a::"], host)
+    }
+
+    pub fn public(&self, host: u8) -> IpAddr {
+        self.host(["192.0.2.", "2001:db8:1b::"], host)
+    }
+
+    pub fn anywhere(&self) -> IpAddr {
+        IpVersion::of(self.pod(1)).unspecified()
+    }
+
+    /// Commits these Services. A restart must find the same routes and write nothing, and so must one
+    /// after the tables went through `nft`.
+    pub fn serve(&self, services: &[Service]) -> Dataplane {
+        let start = || {
+            let mut dataplane = Dataplane::open(self.config.clone()).unwrap();
+            dataplane.replace_all(services);
+            let report = commit(&mut dataplane);
+            (dataplane, report)
+        };
+        drop(start());
+        testkit::nft(&format!("flush ruleset\n{}", testkit::nft("list ruleset")));
+        let (dataplane, report) = start();
+        assert_eq!(report.transaction().to_string(), "");
+        assert!(report.changes().is_empty(), "{:#?}", report.changes());
+        dataplane
+    }
+
+    pub fn tcp(&self, from: IpAddr, to: IpAddr, port: u16) -> Outcome {
+        self.network
+            .open(Transport::Tcp, from, SocketAddr::new(to, port))
+    }
+
+    /// The counts of a Service's first frontend, by endpoint.
+    pub fn counts(&self, id: &str) -> (u64, Vec<(SocketAddr, u64)>) {
+        let mut kernel = nftwire::Connection::open().unwrap();
+        let statistics = Statistics::read(&mut kernel, &self.config).unwrap();
+        let mut all = statistics.connections().unwrap().iter();
+        let counts = all.find(|it| it.service() == id).unwrap();
+        (counts.total(), counts.endpoints().to_vec())
+    }
+}
+
+pub fn reached(endpoint: IpAddr, port: u16, source: IpAddr) -> Outcome {
+    Outcome::reached(SocketAddr::new(endpoint, port), source)
 }

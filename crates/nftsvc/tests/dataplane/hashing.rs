@@ -129,9 +129,10 @@ fn a_source_hash_ignores_the_port_and_the_frontend() {
 }
 
 #[test]
-fn other_services_pass_the_same_rules_as_without_it() {
+fn other_services_pay_one_lookup_however_many_ways_of_picking_there_are() {
     use nftsvc::explain::{Explainer, Packet};
-    let chains = |services: Vec<Service>| {
+    // The rules that a packet tries in the chain `pick`, and all other chains that it passes.
+    let way = |services: Vec<Service>| {
         let compiled = nftsvc::compile(&config(), services).unwrap();
         let packet = Packet::tcp([10, 244, 9, 9], (vip(1), 80));
         let found = Explainer::new(&config(), compiled.tables())
@@ -139,14 +140,21 @@ fn other_services_pass_the_same_rules_as_without_it() {
             .unwrap();
         let steps = found.outcomes().iter().flat_map(|outcome| outcome.trace());
         let whole = |name| compiled.tables()[0].chain(name).unwrap().rules().to_vec();
-        steps.map(|step| whole(step.chain())).collect::<Vec<_>>()
+        let (pick, others): (Vec<_>, Vec<_>) = steps.partition(|step| step.chain() == "pick");
+        let tried = whole("pick")
+            .iter()
+            .position(|it| Some(it) == pick[0].rule());
+        (
+            tried,
+            Vec::from_iter(others.iter().map(|it| whole(it.chain()))),
+        )
     };
-    let hashed = [Balancing::FlowHash, Balancing::SourceHash]
-        .into_iter()
-        .zip(2..);
-    let hashed = hashed.map(|(balancing, number)| plain(number, 2..5).balancing(balancing));
-    assert_eq!(
-        chains(hashed.chain([plain(1, 2..5)]).collect()),
-        chains(vec![plain(1, 2..5)])
-    );
+    let all = vec![
+        plain(1, 2..5),
+        plain(2, 2..5).balancing(Balancing::FlowHash),
+        plain(3, 2..5).balancing(Balancing::SourceHash),
+        plain(4, 2..50),
+        plain(5, 2..5).affinity(std::time::Duration::from_secs(60)),
+    ];
+    assert_eq!(way(all), way(vec![plain(1, 2..5)]));
 }

@@ -1,5 +1,6 @@
 //! The dataplane against the real kernel, each test in a network namespace of its own.
 
+mod affinity;
 mod changes;
 mod coexistence;
 mod explain;
@@ -8,12 +9,16 @@ mod feed;
 mod fixtures;
 mod flows;
 mod hashing;
+mod host_ports;
 mod lease;
 mod masquerade;
 mod packets;
 mod peers;
 mod problems;
+mod ranges;
 mod repair;
 mod restart;
+mod sources;
 mod statistics;
 mod upgrade;
+mod weights;

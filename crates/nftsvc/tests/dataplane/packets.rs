@@ -198,3 +198,18 @@ fn pods_on_a_filtered_bridge_keep_their_address() {
         }
     }
 }
+
+#[test]
+fn every_tcp_connect_is_refused_though_icmp_is_rationed() {
+    crate::fixtures::Case::each(|case| {
+        testkit::sysctl("ipv4/icmp_ratemask", "6168");
+        testkit::sysctl("ipv6/icmp/ratemask", "0-1");
+        let port = Port::tcp(80).frontend(Frontend::cluster_ip(case.public(1)));
+        let _serving = case.serve(&[Service::new("empty").port(port)]);
+        for from in [case.client(1), case.pod(1), case.either(NODE)] {
+            for port in [80, 81].repeat(20) {
+                assert_eq!(case.tcp(from, case.public(1), port), Outcome::Refused);
+            }
+        }
+    });
+}

@@ -335,7 +335,7 @@ fn an_adopted_service_loses_the_endpoint_whose_affinity_rules_were_deleted() {
     let saved = nft("list ruleset");
     let kept: Vec<_> = saved
         .lines()
-        .filter(|it| !it.contains("to 10.244.0.3:"))
+        .filter(|it| !it.contains("offset 3 map @seats"))
         .collect();
     nft("flush ruleset");
     nft(&kept.join("\n"));

@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use nftsvc::{Dataplane, ErrorKind, Masquerade, ProblemKind, Service};
 use testkit::nft;
 
@@ -99,27 +97,6 @@ fn a_large_table_is_read_by_key_and_still_repaired() {
 }
 
 #[test]
-fn affinity_ids_survive_restarts_and_are_never_used_again() {
-    let sticky = |pods: &[u32]| vec![plain(1, pods.to_vec()).affinity(Duration::from_secs(60))];
-    let id_of = |pod: &str| {
-        let rule = listing()
-            .into_iter()
-            .find(|line| line.ends_with(&format!("to 10.244.0.{pod}:8080")))
-            .unwrap();
-        let words = rule.split_once("offset ").unwrap().1.to_owned();
-        words.split(' ').next().unwrap().parse::<u32>().unwrap()
-    };
-    drop(running(sticky(&[2, 3])));
-    nft("add element ip nftsvc affinity { 198.51.100.1 . 2 timeout 60s }");
-    assert_eq!((id_of("2"), id_of("3")), (1, 2));
-    restart(sticky(&[1, 3]));
-    restart(sticky(&[3]));
-    restart(sticky(&[1, 2, 3]));
-    assert_eq!((id_of("1"), id_of("2"), id_of("3")), (4, 5, 2));
-    assert!(nft("list set ip nftsvc affinity").contains("198.51.100.1 . 2"));
-}
-
-#[test]
 fn another_affinity_capacity_is_reported_and_the_set_is_kept() {
     drop(running([]));
     let report = Dataplane::open(config().affinity_capacity(10))
@@ -138,7 +115,7 @@ fn another_affinity_capacity_is_reported_and_the_set_is_kept() {
 
 #[test]
 fn a_table_that_is_not_ours_is_refused_unless_we_may_rebuild() {
-    let newer = "delete element ip nftsvc state { 0 }\nadd element ip nftsvc state { 0 : 2 }";
+    let newer = "delete element ip nftsvc state { 0 }\nadd element ip nftsvc state { 0 : 3 }";
     let foreign = "delete table ip nftsvc\ntable ip nftsvc { chain theirs {}; }";
     for (edit, kind) in [
         (newer, ErrorKind::NewerLayout),

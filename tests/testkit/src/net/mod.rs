@@ -134,6 +134,24 @@ pub fn listen(port: u16) -> TcpListener {
     socket.into()
 }
 
+/// Whether an echo request from this thread's namespace is answered from where it was sent.
+pub fn ping(from: IpAddr, to: IpAddr) -> bool {
+    let id = fastrand::u16(..);
+    let (protocol, request, reply, header) = match to {
+        IpAddr::V4(_) => (Protocol::ICMPV4, 8, 0, 20),
+        IpAddr::V6(_) => (Protocol::ICMPV6, 128, 129, 0),
+    };
+    // The sequence number makes the sum all ones. The kernel sums ICMPv6 itself.
+    let words = [request << 8, !(request << 8), id, !id].map(u16::to_be_bytes);
+    let socket = bind((from, 0).into(), Type::RAW, Some(protocol)).expect("a raw socket");
+    let (socket, mut answer) = (std::net::UdpSocket::from(socket), [0; 64]);
+    let patience = Some(std::time::Duration::from_millis(200));
+    socket.set_read_timeout(patience).expect("a timeout");
+    socket.send_to(&words.concat(), (to, 0)).expect("a route");
+    let sender = socket.recv_from(&mut answer).map(|(_, sender)| sender.ip());
+    sender.is_ok_and(|it| it == to) && answer[header] == reply
+}
+
 /// A new namespace inherits the machine's reverse path filter.
 fn trust_sources() {
     sysctl("ipv4/conf/all/rp_filter", "0");
