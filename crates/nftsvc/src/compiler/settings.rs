@@ -79,7 +79,7 @@ impl Settings {
             let cause = format!("it stays {fixed}, not {wanted}, until the tables are made anew");
             problems.push(ignored("affinity capacity", cause));
         }
-        if !self.serves_node_ports && tables.iter().any(Written::hon_nodes) {
+        if !self.serves_node_ports && tables.iter().any(Written::has_node_ports) {
             let cause =
                 "nothing serves them: the node has no address, and no node-port address is set";
             problems.push(ignored("node ports", cause));

@@ -58,7 +58,7 @@ impl Written {
         self.shape.affinity_capacity
     }
 
-    pub fn hon_nodes(&self) -> bool {
+    pub fn has_node_ports(&self) -> bool {
         self.usage.totals.node_ports > 0
     }
 
