@@ -1,5 +1,6 @@
 //! The calls of a dataplane.
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -49,7 +50,8 @@ impl Dataplane {
     ///
     /// # Errors
     ///
-    /// [`UnknownPort`](crate::ErrorKind::UnknownPort) for any other port, also that of an adopted Service.
+    /// [`UnknownPort`](crate::ErrorKind::UnknownPort) for any other port, also that of an adopted Service,
+    /// and for a number that two ports have.
     pub fn set_endpoints(
         &mut self,
         id: &str,
@@ -57,10 +59,52 @@ impl Dataplane {
         port: u16,
         endpoints: impl IntoIterator<Item = Endpoint>,
     ) -> Result<(), Error> {
-        let found = self.compiler.planner.desired.port(id, protocol, port);
-        let port = found.ok_or_else(|| Cause::UnknownPort(id.into(), protocol, port))?;
-        port.endpoints = endpoints.into_iter().collect();
-        Ok(())
+        let (desired, endpoints) = (
+            &mut self.compiler.planner.desired,
+            Vec::from_iter(endpoints),
+        );
+        (desired.set_endpoints((id, protocol, port), endpoints))
+            .ok_or_else(|| Cause::UnknownPort(id.into(), protocol, port).into())
+    }
+
+    /// Adds one endpoint to a port, or replaces the one with its address.
+    ///
+    /// With its commit, that costs the same for any number of endpoints while the port has a ready one,
+    /// and the Service is plain: no affinity, hash, weights, hints, range, Local policy or problem, and
+    /// no address twice. So does an endpoint that is not ready, on a TCP port without counters.
+    /// Otherwise, and for the first edit of a port, it costs what
+    /// [`set_endpoints`](Self::set_endpoints) does.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`set_endpoints`](Self::set_endpoints).
+    pub fn upsert_endpoint(
+        &mut self,
+        id: &str,
+        protocol: Protocol,
+        port: u16,
+        endpoint: Endpoint,
+    ) -> Result<(), Error> {
+        let desired = &mut self.compiler.planner.desired;
+        (desired.edit((id, protocol, port), endpoint.target, Some(endpoint)))
+            .ok_or_else(|| Cause::UnknownPort(id.into(), protocol, port).into())
+    }
+
+    /// Removes one endpoint, which need not exist, at the cost of [`upsert_endpoint`](Self::upsert_endpoint).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`set_endpoints`](Self::set_endpoints).
+    pub fn remove_endpoint(
+        &mut self,
+        id: &str,
+        protocol: Protocol,
+        port: u16,
+        address: impl Into<SocketAddr>,
+    ) -> Result<(), Error> {
+        let desired = &mut self.compiler.planner.desired;
+        (desired.edit((id, protocol, port), address.into().into(), None))
+            .ok_or_else(|| Cause::UnknownPort(id.into(), protocol, port).into())
     }
 
     /// Makes these the only Services. Those that did not change are not compiled again, and only

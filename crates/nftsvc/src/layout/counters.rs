@@ -58,7 +58,12 @@ pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) {
 }
 
 /// The comments make a frontend start from zero when it goes to another Service.
-pub(super) fn put(table: &mut Table, route: &Route, piece: Piece) {
+pub(super) fn put<Endpoints: Iterator<Item = AddrPort>>(
+    table: &mut Table,
+    route: &Route,
+    piece: Piece,
+    listed: impl FnOnce() -> Endpoints,
+) {
     let sets = piece.tier.sets();
     let Some(frontends) = table.get_mut(&sets.frontend_counts) else {
         return;
@@ -66,7 +71,7 @@ pub(super) fn put(table: &mut Table, route: &Route, piece: Piece) {
     let owner = escape(&route.service);
     frontends.insert(piece.key).comment(&owner);
     let endpoints = &mut table[&sets.endpoint_counts];
-    for &endpoint in route.all_endpoints().chain(&route.counted) {
+    for endpoint in listed() {
         endpoints.insert(piece.pair(endpoint)).comment(&owner);
     }
 }

@@ -14,7 +14,7 @@ use super::{affinity, counters, ranges, terms};
 use crate::model::identity::escape;
 use crate::model::{AddrPort, Config, FrontendKind};
 use crate::networks;
-use crate::plan::Route;
+use crate::plan::{Pool, Route};
 
 pub(super) fn put_settings(table: &mut Table, config: &Config, version: IpVersion) {
     let service_cidrs = networks::subtract(&config.service_cidrs, &config.left_alone_sorted);
@@ -44,6 +44,40 @@ pub(super) fn put_shared(table: &mut Table, shared: Shared) {
     }
 }
 
+/// What leads a frontend's packets past the ladder.
+fn put_choice(table: &mut Table, piece: Piece, view: View, pool: &Pool) {
+    let sets = piece.tier.sets();
+    if let Some(affinity) = pool.affinity() {
+        let verdict = Verdict::jump(&affinity::chain_id(affinity));
+        table[&sets.dispatch[view as usize]].insert(piece.key, verdict);
+    }
+    let draw = Draw::of(pool);
+    let any = (draw.is_some() || pool.affinity().is_some()).then_some(Draw::ANY);
+    for draw in any.into_iter().chain(draw) {
+        table[&sets.pickers].insert(piece.slot(draw.code(view)));
+    }
+}
+
+/// Writes one side of an edit: the `slots` that change, and what the `other` side does not have.
+pub(super) fn put_edit(
+    table: &mut Table,
+    route: &Route,
+    other: &Route,
+    slots: &[(usize, AddrPort)],
+) {
+    let view = View::of(route);
+    for piece in Piece::of(route) {
+        let map = &mut table[&piece.tier.sets().backends[view as usize]];
+        for &(slot, AddrPort { ip, port }) in slots {
+            map.insert(piece.slot(slot as u32), (ip, port));
+        }
+        put_choice(table, piece, view, &route.pool);
+        counters::put(table, route, piece, || {
+            route.pool.endpoints.without(&other.pool.endpoints)
+        });
+    }
+}
+
 /// A route, and where it lies.
 #[derive(Clone, Copy)]
 pub(super) struct Placed<'a>(pub &'a Route, pub &'a Placement);
@@ -62,20 +96,13 @@ impl<'a> Placed<'a> {
                 self.put_frontend(table, piece);
                 terms::put(table, route, piece);
             }
-            counters::put(table, route, piece);
-            let sets = piece.tier.sets();
+            counters::put(table, route, piece, || {
+                route.all_endpoints().chain(&route.counted).copied()
+            });
             for (view, pool) in View::pools(route) {
                 let same = counterpart.map_or(&[][..], |other| other.slots(view));
                 self.put_slots(table, piece, view, same);
-                if let Some(affinity) = pool.affinity() {
-                    let verdict = Verdict::jump(&affinity::chain_id(affinity));
-                    table[&sets.dispatch[view as usize]].insert(piece.key, verdict);
-                }
-                let draw = Draw::of(pool);
-                let any = (draw.is_some() || pool.affinity().is_some()).then_some(Draw::ANY);
-                for draw in any.into_iter().chain(draw) {
-                    table[&sets.pickers].insert(piece.slot(draw.code(view)));
-                }
+                put_choice(table, piece, view, pool);
             }
         }
     }

@@ -16,6 +16,7 @@ mod keys;
 pub(crate) mod lease;
 mod load;
 mod masquerade;
+mod moves;
 mod names;
 mod pickers;
 mod placement;

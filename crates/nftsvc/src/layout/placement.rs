@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use nftwire::IpVersion;
 use smallvec::SmallVec;
 
+use super::moves::{Moves, Slots};
 use super::seats::{self, Seat};
 use crate::model::{AddrPort, Destination};
 use crate::plan::{Change, Choice, Pool, Route, Terms};
@@ -18,7 +19,9 @@ pub(super) type PoolKey = (Destination, usize);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Placement {
     /// Most pools lie in sorted order, and have no entry.
-    slots: HashMap<PoolKey, Box<[AddrPort]>>,
+    slots: HashMap<PoolKey, Slots>,
+    /// In a result of [`Self::next`], in place of `slots` for the pools of an edit.
+    pub(super) moves: HashMap<Destination, Moves>,
     /// By the key of the port, each list sorted by id.
     pub(super) seats: HashMap<u64, Vec<Seat>>,
     /// No id goes to a second port, or that would get the clients of the first.
@@ -30,7 +33,10 @@ impl Placement {
     pub(super) fn slots<'a>(&'a self, at: PoolKey, pool: &'a Pool) -> &'a [AddrPort] {
         match &pool.choice {
             Choice::Hashing(hashing) => &hashing.buckets,
-            _ => self.slots.get(&at).map_or(&pool.endpoints, |it| it),
+            _ => self
+                .slots
+                .get(&at)
+                .map_or_else(|| &pool.endpoints[..], |it| &it.list),
         }
     }
 
@@ -42,10 +48,10 @@ impl Placement {
         &mut self,
         at: PoolKey,
         pool: &Pool,
-        slots: impl Deref<Target = [AddrPort]> + Into<Box<[AddrPort]>>,
+        slots: impl Deref<Target = [AddrPort]> + Into<Vec<AddrPort>>,
     ) {
         if *slots != *pool.endpoints && !matches!(pool.choice, Choice::Hashing(_)) {
-            self.slots.insert(at, slots.into());
+            self.slots.insert(at, Slots::new(slots.into()));
         }
     }
 
@@ -56,6 +62,10 @@ impl Placement {
         for change in changes {
             for route in Route::of_version(change.after(), version) {
                 let old = Route::find(change.before(), route.destination);
+                if let Some(old) = old.filter(|_| change.is_edit) {
+                    next.moves.insert(route.destination, self.moves(old, route));
+                    continue;
+                }
                 for (index, pool) in route.pools().enumerate() {
                     with_affinity.extend(pool.affinity().map(|it| (change, it, pool)));
                     let (at, was) = ((route.destination, index), old.map(Route::pools));
@@ -89,9 +99,27 @@ impl Placement {
         next
     }
 
+    fn moves(&self, old: &Route, new: &Route) -> Moves {
+        match self.slots.get(&(old.destination, 0)) {
+            _ if old.pool == new.pool => Moves::default(),
+            Some(slots) => slots.moves(&old.pool, &new.pool),
+            None => Slots::new(old.pool.endpoints.to_vec()).moves(&old.pool, &new.pool),
+        }
+    }
+
     /// Takes in the result of [`Self::next`], in place of what the `old` routes had.
-    pub(super) fn apply<'a>(&mut self, old: impl Iterator<Item = &'a Route>, next: Self) {
+    pub(super) fn apply<'a>(&mut self, old: impl Iterator<Item = &'a Route>, mut next: Self) {
         for route in old {
+            if let Some(moves) = next.moves.remove(&route.destination) {
+                if moves.sides.iter().any(|it| !it.is_empty()) {
+                    let sorted = || Slots::new(route.pool.endpoints.to_vec());
+                    self.slots
+                        .entry((route.destination, 0))
+                        .or_insert_with(sorted)
+                        .apply(moves);
+                }
+                continue;
+            }
             for (index, pool) in route.pools().enumerate() {
                 self.slots.remove(&(route.destination, index));
                 if let Some(affinity) = pool.affinity() {

@@ -141,14 +141,14 @@ impl Usage {
     pub fn next<'a>(&self, steps: impl Iterator<Item = Step<'a>>) -> Self {
         let (mut totals, mut shared) = (self.totals.clone(), IndexMap::default());
         let is_cluster_ip = |route: &Route| route.kind() == FrontendKind::ClusterIp;
+        let none = Default::default();
         for (route, other, step) in steps {
             totals.count(route, step);
             let mut count = |element| *shared.entry(element).or_insert(0) += step;
-            for ip in &route.hairpins {
-                if other.is_none_or(|other| other.hairpins.binary_search(ip).is_err()) {
-                    count(Shared::Hairpin(*ip));
-                }
-            }
+            let hairpins = route
+                .hairpins
+                .without(other.map_or(&none, |it| &it.hairpins));
+            hairpins.map(Shared::Hairpin).for_each(&mut count);
             if let Some(map) = SeatMap::of(route) {
                 count(Shared::Seats(map));
             }

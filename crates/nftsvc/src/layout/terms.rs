@@ -109,9 +109,7 @@ impl Flag {
 
 /// The kernel does not flag a translation that changes nothing, so it looks like a miss.
 fn is_own_endpoint(route: &Route) -> bool {
-    let to = route.destination;
-    let mut endpoints = route.all_endpoints();
-    endpoints.any(|it| it.port == to.port && (to.is_on_node() || it.ip == to.ip))
+    route.all_endpoints().any(|it| route.is_itself(it))
 }
 
 /// What a frontend lists networks of clients for.

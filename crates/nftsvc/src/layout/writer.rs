@@ -6,7 +6,8 @@ use nftwire::{IpVersion, Table, Transaction};
 
 use super::affinity::{self, Side};
 use super::departed::{Departed, replace};
-use super::elements::{Placed, put_last_affinity_id, put_shared};
+use super::elements::{Placed, put_edit, put_last_affinity_id, put_shared};
+use super::moves::Moves;
 use super::names::NAMES;
 use super::placement::Placement;
 use super::read::Found;
@@ -127,6 +128,14 @@ impl Written {
         let usage = self.usage.next(steps.clone());
         let shape = usage.totals.shape(&self.shape);
         let is_reshaped = reconfigured || shape != self.shape;
+        // A map that is replaced needs all slots of every pool.
+        let whole = |it: &Change| Change {
+            is_edit: false,
+            ..it.clone()
+        };
+        let unabridged =
+            (shape.sizes != self.shape.sizes).then(|| Vec::from_iter(changes.iter().map(whole)));
+        let changes = unabridged.as_deref().unwrap_or(changes);
         let next = Self {
             version,
             placement: self.placement.next(&self.placement, changes, version),
@@ -168,6 +177,15 @@ impl Written {
             (sides.filter(|it| it.1)).for_each(|(table, _)| map.declare(table, version));
         }
         for change in changes {
+            if change.is_edit {
+                for (old, new) in change.before().iter().zip(change.after()) {
+                    if let Some(Moves { sides, .. }) = placement.moves.get(&new.destination) {
+                        put_edit(before, old, new, &sides[0]);
+                        put_edit(after, new, old, &sides[1]);
+                    }
+                }
+                continue;
+            }
             let was = (change.before(), &self.placement);
             put_fragment(before, version, was, (change.after(), placement));
             put_fragment(after, version, (change.after(), placement), was);

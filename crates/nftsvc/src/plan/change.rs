@@ -10,6 +10,8 @@ use super::route::Route;
 pub struct Change {
     pub(crate) service: Arc<str>,
     pub(crate) was_adopted: bool,
+    /// Whether endpoints have come and gone in plain pools, and all else is the same.
+    pub(crate) is_edit: bool,
     pub(crate) before: Option<Arc<[Route]>>,
     pub(crate) after: Option<Arc<[Route]>>,
 }
@@ -41,12 +43,12 @@ impl Change {
         let needed = LazyCell::new(|| {
             let with_routes = all.iter().filter(|it| it.before.is_some());
             let routes = with_routes.flat_map(Self::after);
-            foldhash::HashSet::from_iter(routes.flat_map(|route| &route.hairpins))
+            foldhash::HashSet::from_iter(routes.flat_map(|route| &*route.hairpins))
         });
         let is_same = |(old, new): (&Route, &Route)| {
             let counts = |ip: &_| new.hairpins.binary_search(ip).is_ok() || !needed.contains(ip);
             let mut old = old.clone();
-            old.hairpins = old.hairpins.into_iter().filter(counts).collect();
+            old.hairpins = old.hairpins.iter().copied().filter(counts).collect();
             old == *new
         };
         let differs = |it: &&Self| {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::claims::Held;
+use super::edits::Edits;
 use crate::model::identity::short_id;
-use crate::model::{Port, Protocol, Service};
+use crate::model::{AddrPort, Endpoint, Port, Protocol, Service};
 
 #[derive(Debug, Default)]
 pub(crate) struct Desired {
@@ -27,6 +28,9 @@ pub(super) struct Entry {
     pub is_pending: bool,
     /// Whether its routes, if it has any, were adopted, and the embedder has named it since.
     pub was_adopted: bool,
+    pub edits: Option<Box<Edits>>,
+    /// Whether it is pending for nothing but `edits` that its routes can follow.
+    pub is_only_edited: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -37,6 +41,11 @@ pub(super) enum Intent {
     Serve(Service),
     Remove,
 }
+
+/// The id of a Service, and the protocol and number of one of its ports.
+type PortName<'a> = (&'a str, Protocol, u16);
+/// The index of the entry, the port with its place, and the entry's edits.
+type FoundPort<'a> = (usize, (usize, &'a mut Port), &'a mut Option<Box<Edits>>);
 
 impl Desired {
     pub fn upsert(&mut self, service: Service) {
@@ -49,17 +58,36 @@ impl Desired {
         self.set(index, Intent::Remove);
     }
 
-    /// A port to change. `None` unless the Service was given to us and has it.
-    pub fn port(&mut self, id: &str, protocol: Protocol, number: u16) -> Option<&mut Port> {
+    /// `None` unless the Service was given to us and has that port, once.
+    pub fn set_endpoints(&mut self, port: PortName<'_>, endpoints: Vec<Endpoint>) -> Option<()> {
+        let (index, (_, port), edits) = self.port(port)?;
+        (port.endpoints, *edits) = (endpoints, None);
+        self.is_edited = true;
+        self.touch(index);
+        Some(())
+    }
+
+    /// Lists `new`, or nothing, at this address. `None` as for [`Self::set_endpoints`].
+    pub fn edit(&mut self, port: PortName<'_>, at: AddrPort, new: Option<Endpoint>) -> Option<()> {
+        let (index, port, edits) = self.port(port)?;
+        if let Some(is_simple) = edits.get_or_insert_default().make(port, at, new) {
+            let was_simple = self.entries[index].is_only_edited || !self.entries[index].is_pending;
+            self.is_edited = true;
+            self.touch(index);
+            self.entries[index].is_only_edited = was_simple && is_simple;
+        }
+        Some(())
+    }
+
+    fn port(&mut self, (id, protocol, number): PortName<'_>) -> Option<FoundPort<'_>> {
         let (index, _, entry) = self.entries.get_full_mut(&short_id(&id.into()))?;
         let Intent::Serve(service) = &mut entry.intent else {
             return None;
         };
-        let is_it = |it: &&mut Port| (it.protocol, it.number) == (protocol, number);
-        let port = service.ports.iter_mut().find(is_it)?;
-        self.is_edited = true;
-        (self.pending).extend((!std::mem::replace(&mut entry.is_pending, true)).then_some(index));
-        Some(port)
+        let ports = service.ports.iter_mut().enumerate();
+        let mut ports = ports.filter(|(_, it)| (it.protocol, it.number) == (protocol, number));
+        let port = ports.next().filter(|_| ports.next().is_none())?;
+        Some((index, port, &mut entry.edits))
     }
 
     pub fn replace_all(&mut self, services: impl Iterator<Item = Service>) {
@@ -110,12 +138,13 @@ impl Desired {
         let entry = &mut self.entries[index];
         if entry.intent != intent {
             entry.was_adopted |= std::mem::replace(&mut entry.intent, intent) == Intent::Adopted;
-            self.is_edited = true;
+            (entry.edits, self.is_edited) = (None, true);
             self.touch(index);
         }
     }
 
     fn touch(&mut self, index: usize) {
+        self.entries[index].is_only_edited = false;
         if !std::mem::replace(&mut self.entries[index].is_pending, true) {
             self.pending.push(index);
         }

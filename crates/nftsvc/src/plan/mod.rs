@@ -4,6 +4,7 @@ mod change;
 mod claims;
 mod desired;
 mod direct;
+mod edits;
 mod invalid;
 mod masquerade;
 mod planner;
@@ -13,6 +14,7 @@ mod requests;
 mod route;
 mod selection;
 mod shares;
+mod sorted;
 mod sources;
 
 pub use change::Change;

@@ -51,6 +51,8 @@ enum Draft {
     Compile(Requests),
     /// It is invalid or only adopted, and keeps these routes.
     Keep(Vec<Route>),
+    /// Only endpoints have come and gone, which gives these.
+    Edited(Vec<Route>),
 }
 
 impl Planner {
@@ -84,6 +86,7 @@ impl Planner {
             && let Some((id, entry)) = entries.get_index_mut(index)
         {
             (entry.is_pending, entry.was_adopted) = (false, false);
+            entry.edits.iter_mut().for_each(|edits| edits.finish());
             self.problems.remove(id);
             if !matches!(entry.intent, Intent::Serve(_)) && !routes.contains_key(id) {
                 self.claims.replace(id, &mut entry.claims, Held::new());
@@ -99,6 +102,14 @@ impl Planner {
     fn draft(&mut self, index: usize, inputs: &Inputs<'_>) -> Option<(Draft, Vec<Problem>)> {
         let (config, mut problems) = (inputs.config, Vec::new());
         let (id, entry) = self.desired.entries.get_index_mut(index)?;
+        if let (Intent::Serve(service), Some(edits)) = (&entry.intent, &entry.edits)
+            && entry.is_only_edited
+            && !self.problems.contains_key(id)
+            && let Some(routes) =
+                (inputs.current.get(id)).and_then(|it| edits.routes(service, it, config))
+        {
+            return Some((Draft::Edited(routes), problems));
+        }
         let kept = || {
             let lists = [inputs.current, inputs.lost].map(|routes| routes.get(id));
             let mut routes = lists.map(|it| it.map_or(&[][..], |it| it)).concat();
@@ -122,7 +133,7 @@ impl Planner {
             Draft::Compile(requests) => (requests.iter())
                 .map(|it| (it.destination, rank(it.terms.kind, false)))
                 .collect(),
-            Draft::Keep(routes) => (routes.iter())
+            Draft::Keep(routes) | Draft::Edited(routes) => (routes.iter())
                 .map(|it| (it.destination, rank(it.kind(), !problems.is_empty())))
                 .collect(),
         };
@@ -156,7 +167,16 @@ impl Planner {
             }));
             rival.is_none()
         };
+        let draft = match (draft, service) {
+            // Another Service has claimed one of its destinations since.
+            (Draft::Edited(_), Some(service)) if !entry.is_only_edited => {
+                Draft::Compile(requests::of(service, inputs.config, &mut problems))
+            }
+            (draft, _) => draft,
+        };
+        let is_edit = matches!(draft, Draft::Edited(_));
         let routes = match (draft, service) {
+            (Draft::Edited(routes), _) => routes.into(),
             (Draft::Compile(mut requests), Some(service)) => {
                 notes.count_local_endpoints(service, &requests);
                 requests.retain(|request| wins(request.destination, request.terms.kind));
@@ -188,6 +208,7 @@ impl Planner {
         Some(Change {
             service: id.clone(),
             was_adopted: entry.was_adopted,
+            is_edit,
             before,
             after,
         })

@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::sorted::Sorted;
 use crate::model::{AddrPort, Balancing};
 
 /// The endpoints that take new connections, and how one is chosen.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pool {
-    /// Sorted, each once. The frontends of a port share it.
-    pub endpoints: Arc<[AddrPort]>,
+    /// The frontends of a port share it.
+    pub endpoints: Sorted<AddrPort>,
     pub choice: Choice,
 }
 
@@ -90,8 +91,7 @@ impl Pool {
     }
 
     pub fn reaches(&self, endpoint: &AddrPort) -> bool {
-        let mut lists = [&self.endpoints, self.closed()].into_iter();
-        lists.any(|list| list.binary_search(endpoint).is_ok())
+        self.endpoints.contains(endpoint) || self.closed().binary_search(endpoint).is_ok()
     }
 
     pub(super) fn addresses(&self) -> Vec<SocketAddr> {

@@ -14,6 +14,7 @@ use super::requests::{self, Request, Requests};
 use super::route::Route;
 use super::selection::{self, Endpoints};
 use super::shares;
+use super::sorted::Sorted;
 use crate::model::identity::port_key;
 use crate::model::{Balancing, Endpoint, Location, Node, Policy, Problem, ProblemKind};
 use crate::model::{Readiness, Service};
@@ -125,7 +126,7 @@ struct Made {
     idle: usize,
 }
 
-fn hairpins(first: &Made, outside: Option<&Made>) -> Box<[IpAddr]> {
+fn hairpins(first: &Made, outside: Option<&Made>) -> Sorted<IpAddr> {
     let mut hairpins = outside.unwrap_or(first).here.clone();
     if outside.is_some() {
         // Under an external Local policy, a pod of another node comes by without masquerade.

@@ -18,7 +18,7 @@ use crate::networks;
 
 const SHORTEST_AFFINITY: Duration = Duration::from_secs(1);
 const LONGEST_AFFINITY: Duration = Duration::from_secs(365 * 24 * 60 * 60);
-const MOST_ENDPOINTS: usize = 1 << 16;
+pub(super) const MOST_ENDPOINTS: usize = 1 << 16;
 const MOST_RANGES: usize = 1 << 14;
 const MOST_SHIFTED: u64 = 1 << 20;
 
@@ -283,7 +283,7 @@ fn shifted_elements(service: &Service, port: &Port, to: Destination) -> u64 {
     u64::from(slots) * (u64::from(to.last - to.port) + 1)
 }
 
-fn destination(
+pub(super) fn destination(
     port: &Port,
     frontend: &Frontend,
     version: IpVersion,

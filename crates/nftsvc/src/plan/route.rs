@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::direct::Direct;
 use super::masquerade::{Masquerading, OwnSource};
 use super::pool::{Choice, Pool};
+use super::sorted::Sorted;
 use super::sources::{self, Ranges};
 use crate::model::{AddrPort, Balancing, Config, Destination, Frontend, FrontendKind};
 use crate::model::{Policy, Port, Protocol, SourceTranslation};
@@ -27,7 +28,7 @@ pub struct Route {
     pub(crate) pool: Pool,
     pub(crate) outside: Option<Box<Pool>>,
     pub(crate) refuses: bool,
-    pub(crate) hairpins: Box<[IpAddr]>,
+    pub(crate) hairpins: Sorted<IpAddr>,
     /// If connections are counted: the sorted endpoints that are in no pool, and keep their count.
     pub(crate) counted: Box<[AddrPort]>,
     pub(crate) direct: Option<Box<Direct>>,
@@ -167,8 +168,7 @@ impl Route {
 
     /// The affinity timeout. A route without endpoints has none.
     pub fn affinity(&self) -> Option<Duration> {
-        self.pool.reachable().next()?;
-        self.pool.affinity().map(|affinity| affinity.timeout)
+        Some(self.pool.affinity()?.timeout).filter(|it| !it.is_zero())
     }
 
     /// How a new client's endpoint is chosen.
@@ -259,6 +259,12 @@ impl Route {
     /// Whether a connection can be sent to this endpoint.
     pub(crate) fn reaches(&self, endpoint: &AddrPort) -> bool {
         self.pools().any(|pool| pool.reaches(endpoint))
+    }
+
+    /// Whether a packet that is sent to this endpoint may keep its destination.
+    pub(crate) fn is_itself(&self, endpoint: &AddrPort) -> bool {
+        let to = self.destination;
+        endpoint.port == to.port && (to.is_on_node() || endpoint.ip == to.ip)
     }
 
     /// The route to a destination, among routes that are sorted by theirs.

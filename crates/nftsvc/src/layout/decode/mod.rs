@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
             pool,
             outside: outside.map(Box::new),
             refuses: refuses.is_some(),
-            hairpins: Box::default(),
+            hairpins: Default::default(),
             counted: Box::default(),
             direct: buckets.map(|hash_buckets| {
                 let endpoints = sorted(self.direct.remove(&key).unwrap_or_default());
