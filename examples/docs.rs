@@ -15,3 +15,7 @@ mod explain {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/nftwire.md")]
 mod nftwire {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/services.md")]
+mod services {}

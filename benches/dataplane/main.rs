@@ -8,6 +8,7 @@ mod flows;
 mod limit;
 mod memory;
 mod record;
+mod shapes;
 
 use std::cell::LazyCell;
 use std::time::Duration;
@@ -55,6 +56,7 @@ fn main() {
             );
         }
     }
+    shapes::measure(&mut recorder);
     flows::measure(&mut recorder);
     recorder.finish();
     if std::env::args()

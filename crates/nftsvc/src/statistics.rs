@@ -99,7 +99,7 @@ impl AffinityUsage {
         self.version
     }
 
-    /// The pairs of client and endpoint that it holds. An expired one may count for a second longer.
+    /// The entries that it holds: about one for each client and port. An expired one may count for a second longer.
     pub fn used(&self) -> usize {
         self.used
     }
@@ -133,7 +133,7 @@ impl Connections {
         self.0.total
     }
 
-    /// The present endpoints, sorted, each with its connections since it came.
+    /// The endpoints that are listed and not down, sorted, each with its connections since it came.
     pub fn endpoints(&self) -> &[(SocketAddr, u64)] {
         &self.0.endpoints
     }

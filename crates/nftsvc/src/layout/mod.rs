@@ -1,4 +1,4 @@
-//! Where routes lie in a table: one writer, for the newest layout, and a reader for each layout.
+//! Where routes lie in a table: one writer, for the newest layout, and one reader for all.
 //!
 //! Services are set elements. The chains are shared, and depend only on the configuration and the
 //! table's shape; affinity alone has chains of its own. `docs/ruleset.md` gives the reasons for

@@ -199,7 +199,7 @@ impl Config {
         self
     }
 
-    /// Sets how many pairs of client and endpoint are remembered for each IP version: 262,144 by
+    /// Sets how many pairs of client and port are remembered for each IP version: 262,144 by
     /// default, at about 100 bytes each while in use. Further clients are served without affinity.
     ///
     /// It is fixed when the table is made. Another value for a table that exists is reported.
