@@ -155,7 +155,11 @@ impl<'a> Judge<'a> {
             |it: &Outcome| it.destination() == probe.destination && it.source().is_some();
         let served = match expected {
             Meaning::Refused => {
-                return require(ends(Fate::Rejected(Reject::PortUnreachable)), "not refused");
+                let answer = match probe.protocol {
+                    Protocol::Tcp => Reject::TcpReset,
+                    _ => Reject::PortUnreachable,
+                };
+                return require(ends(Fate::Rejected(answer)), "not refused");
             }
             Meaning::Dropped => return require(ends(Fate::Dropped), "not dropped"),
             Meaning::Untouched => {
@@ -200,16 +204,13 @@ impl<'a> Judge<'a> {
                 odds.len() == 1 && odds.keys().all(|it| given.contains(it)),
                 "affinity is lost",
             )
-        } else if full {
-            // That may cost stickiness and evenness, but never the connection.
-            Ok(())
         } else if served.affinity.is_none() && served.balancing != Balancing::Random {
             require(odds.len() == 1, "a hash leaves a choice")?;
             self.compare_hashes(probe, served, outcomes[0].destination())
         } else {
             // Beyond a ladder's 8 endpoints, up to 0.1% of the flows may go to the lower half.
             let count = served.endpoints.len();
-            let slack = if count > 8 && served.affinity.is_none() {
+            let slack = if count > 8 && (served.affinity.is_none() || full) {
                 1e-3
             } else {
                 1e-9
@@ -284,7 +285,7 @@ fn remembered_for(outcome: &Outcome) -> Option<std::time::Duration> {
         .flat_map(|step| step.rule())
         .flat_map(|rule| rule.statements());
     statements.find_map(|statement| match statement {
-        Statement::Update(update) => update.timeout,
+        Statement::Update(update) if update.key.parts().len() == 2 => update.timeout,
         _ => None,
     })
 }

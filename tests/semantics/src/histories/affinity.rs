@@ -1,45 +1,44 @@
-//! The ids under which clients are remembered, from one state of the tables to the next.
+//! The seats under which clients are remembered, from one state of the tables to the next.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 
-use nftwire::{Expression, Rule, Statement, Table};
+use nftwire::{Chain, Datum, Expression, Rule, Statement, Table, Value};
 
 /// An id counts within one IP version.
 type Id = (bool, u32);
 /// An endpoint of one port of one Service.
-type Member = (String, SocketAddr);
+type Member = (String, Value);
 
 #[derive(Default)]
 pub struct Ledger {
     current: BTreeMap<Member, Id>,
-    used: BTreeSet<Id>,
+    /// The port of every id that there ever was.
+    owners: BTreeMap<Id, String>,
 }
 
 impl Ledger {
     pub fn record(&mut self, tables: &[Table]) {
-        let mut now = BTreeMap::new();
-        for chain in tables.iter().flat_map(Table::chains) {
-            for (endpoint, id) in chain.rules().iter().filter_map(member) {
-                let (port, id) = (
-                    chain.name().trim_end_matches("-local"),
-                    (endpoint.is_ipv4(), id),
-                );
-                let other = now.insert((port.to_owned(), endpoint), id);
-                assert!(
-                    other.is_none_or(|other| other == id),
-                    "{endpoint} has two affinity ids"
-                );
+        let (mut now, mut taken) = (BTreeMap::new(), BTreeSet::new());
+        for table in tables {
+            let seated = seated(table);
+            for chain in table.chains() {
+                let port = chain.name().trim_end_matches("-local");
+                for seat in chain.rules().iter().filter_map(seat) {
+                    let id = (table.family() == nftwire::Family::Ip, seat);
+                    let owner = self.owners.entry(id).or_insert_with(|| port.into());
+                    assert_eq!(owner, port, "affinity id {id:?} has gone to another port");
+                    if let Some(endpoint) = seated.get(&seat) {
+                        let other = now.insert((port.to_owned(), endpoint.clone()), id);
+                        assert!(other.is_none_or(|it| it == id), "{endpoint:?} has two ids");
+                        taken.insert(id);
+                    }
+                }
             }
         }
+        assert_eq!(taken.len(), now.len());
         for (member, id) in &now {
-            match self.current.get(member) {
-                Some(before) => assert_eq!(before, id, "the affinity id of {member:?} has changed"),
-                None => assert!(
-                    self.used.insert(*id),
-                    "{member:?} has the used affinity id {id:?}"
-                ),
-            }
+            let before = self.current.get(member).unwrap_or(id);
+            assert_eq!(before, id, "the affinity id of {member:?} has changed");
         }
         self.current = now;
     }
@@ -50,20 +49,35 @@ impl Ledger {
     }
 }
 
-/// The endpoint that a rule sends to, and the id under which it remembers the client.
-pub fn member(rule: &Rule) -> Option<(SocketAddr, u32)> {
-    let id = rule
-        .statements()
-        .iter()
-        .find_map(|statement| match statement {
-            Statement::Update(update) => match update.key.parts() {
-                [_, Expression::Numgen { offset, .. }] => Some(*offset),
-                _ => None,
-            },
+/// The endpoint of each seat that is taken.
+pub fn seated(table: &Table) -> BTreeMap<u32, Value> {
+    let maps = table.sets().filter(|set| set.name().contains("seats-"));
+    let seats = maps.flat_map(|map| map.elements()).map(|element| {
+        let (Some(id), Datum::Value(endpoint)) = (element.key().get(), element.datum()) else {
+            panic!("{element:?}")
+        };
+        (id, endpoint.clone())
+    });
+    seats.collect()
+}
+
+/// The id under which a rule remembers or forgets a client.
+pub fn seat(rule: &Rule) -> Option<u32> {
+    rule.statements().iter().find_map(|it| match it {
+        Statement::Update(update) => match update.key.parts() {
+            [_, Expression::Numgen { offset, .. }] => Some(*offset),
             _ => None,
-        });
-    match rule.statements().last()? {
-        Statement::Nat(nat) => nat.socket_addr().zip(id),
+        },
         _ => None,
-    }
+    })
+}
+
+/// The endpoint of each rule that has one, in no order. Only a few other rules may be there.
+pub fn members(chain: &Chain, seated: &BTreeMap<u32, Value>) -> Vec<Value> {
+    let endpoint = |rule| seated.get(&seat(rule)?).cloned();
+    let mut members = Vec::from_iter(chain.rules().iter().filter_map(endpoint));
+    members.sort_unstable();
+    let others = chain.rules().len() - members.len();
+    assert!(others <= seated.len().max(128), "vacant seats leak");
+    members
 }

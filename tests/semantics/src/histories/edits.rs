@@ -126,8 +126,9 @@ fn add_element(table: &mut Table, generator: &mut Generator<'_>) {
             table[&map].insert((address, protocol, port, slot), (pod, 8080));
         }
         2 => {
-            _ = table[&MapId::<Key, Verdict>::new(format!("{view}dispatch"))]
-                .insert(key, Verdict::Drop)
+            let map = table.get_mut(&MapId::<Key, Verdict>::new(format!("{view}dispatch")));
+            map.into_iter()
+                .for_each(|map| _ = map.insert(key, Verdict::Drop));
         }
         3 => _ = table[&SetId::<Key>::new(generator.pick(&sets))].insert(key),
         _ if generator.one_in(2) => _ = table[&SetId::new("hairpin")].insert((pod, pod)),

@@ -1,69 +1,58 @@
-//! Compares tables that have a history with fresh ones. Only sizes, slots and ids may differ.
+//! Compares tables that have a history with fresh ones. Only sizes, slots and seats may differ.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use nftwire::{AnySet, Chain, Table};
+use nftwire::{AnySet, Datum, Table};
 
-use super::affinity::member;
+use super::affinity::{members, seated};
 
 /// Above this size of its map of endpoints, an idle chain that picks an endpoint is worth keeping.
 const LARGE: u32 = 3072;
+/// With more frontends with affinity than this, all idle rules and sets are.
+const MANY_WITH_AFFINITY: usize = 256;
 
 pub fn compare(found: &[Table], fresh: &[Table]) {
     assert_eq!(found.len(), fresh.len());
     for (found, fresh) in found.iter().zip(fresh) {
         assert_eq!(found.is_dormant(), fresh.is_dormant());
         assert_eq!(found.objects().len(), 0);
+        let keeps_all = fresh.set("dispatch").map_or(0, AnySet::len) > MANY_WITH_AFFINITY;
         let may_idle = |name: &str| {
             let name = name.trim_start_matches("nodeport-");
-            let view = ["pick-", "flow-hash", "source-hash"].map(|it| name.split_once(it));
+            let view = ["pick", "flow-hash", "source-hash"].map(|it| name.split_once(it));
             let map = |(view, _)| found.set(format!("{view}backends"))?.get_size();
             view.into_iter().flatten().find_map(map) > Some(LARGE)
         };
-        for chain in found.chains() {
-            assert!(
-                fresh.chain(chain.name()).is_some() || may_idle(chain.name()),
-                "chain {} leaks",
-                chain.name()
-            );
+        let idle = found.chains().map(|chain| chain.name());
+        let idle = Vec::from_iter(idle.filter(|name| fresh.chain(name).is_none()));
+        for name in &idle {
+            let may_stay = may_idle(name) || keeps_all && !name.starts_with("affinity-");
+            assert!(may_stay, "chain {name} leaks");
         }
+        let seats = [found, fresh].map(seated);
         for chain in fresh.chains() {
-            compare_chains(
-                found
-                    .chain(chain.name())
-                    .unwrap_or_else(|| panic!("no {}", chain.name())),
-                chain,
-            );
+            let name = chain.name();
+            let ours = found.chain(name).unwrap_or_else(|| panic!("no {name}"));
+            if name.starts_with("affinity-") {
+                // The ledger checks the ids, and packets what these rules do.
+                assert_eq!(members(ours, &seats[0]), members(chain, &seats[1]));
+                assert_eq!(ours.get_comment(), chain.get_comment());
+            } else if !(keeps_all || name.ends_with("pick") && may_idle(name) && !idle.is_empty()) {
+                assert_eq!(ours, chain);
+            }
         }
-        let names = |table: &Table| {
-            table
-                .sets()
-                .map(|set| set.name().to_owned())
-                .collect::<BTreeSet<_>>()
-        };
-        assert_eq!(names(found), names(fresh));
+        for set in found.sets().filter(|it| fresh.set(it.name()).is_none()) {
+            let name = set.name();
+            let may_stay = keeps_all || name == "pickers" && !idle.is_empty();
+            assert!(may_stay, "set {name} leaks");
+            assert!(set.is_empty() || name.ends_with("departed"), "{set:?}");
+        }
         for set in fresh.sets() {
-            compare_sets(
-                found.set(set.name()).expect("the same names").clone(),
-                set.clone(),
-            );
+            let name = set.name();
+            let ours = found.set(name).unwrap_or_else(|| panic!("no {name}"));
+            compare_sets(ours.clone(), set.clone());
         }
     }
-}
-
-fn compare_chains(found: &Chain, fresh: &Chain) {
-    let mut found = found.clone();
-    // The ledger checks the ids, and packets what these rules do.
-    for (ours, theirs) in found.rules_mut().iter_mut().zip(fresh.rules()) {
-        if let (Some(a), Some(b)) = (member(ours), member(theirs))
-            && a.0 == b.0
-            && a.1 != b.1
-            && ours.statements().len() == theirs.statements().len()
-        {
-            *ours = theirs.clone();
-        }
-    }
-    assert_eq!(found, *fresh);
 }
 
 fn compare_sets(mut found: AnySet, mut fresh: AnySet) {
@@ -86,32 +75,29 @@ fn compare_sets(mut found: AnySet, mut fresh: AnySet) {
             set.retain(|element| element.key().get() != Some(1_u32));
         }
     }
-    if name.ends_with("backends") {
-        assert_eq!(slots(&found), slots(&fresh), "{name}");
+    if name.ends_with("backends") || name.contains("seats-") {
+        let is_numbered = name.ends_with("backends");
+        let [ours, theirs] = [&found, &fresh].map(|set| lists(set, is_numbered));
+        assert_eq!(ours, theirs, "{name}");
         found.clear();
         fresh.clear();
     }
     assert!(found == fresh, "{name} differs:\n{found:?}\n{fresh:?}");
 }
 
-/// The keys, and the endpoints of each frontend in no order, unless they are a hash's buckets.
-fn slots(set: &AnySet) -> impl PartialEq + std::fmt::Debug {
-    let keys: BTreeSet<_> = set
-        .elements()
-        .map(|element| element.key().to_vec())
-        .collect();
-    let mut endpoints = Vec::new();
+/// For each key but its last number: the numbers if they count, and the endpoints in no order.
+/// The order of a hash's buckets is held by the routes that another process reads.
+fn lists(set: &AnySet, is_numbered: bool) -> impl PartialEq + std::fmt::Debug + use<> {
+    let mut lists = BTreeMap::<_, (BTreeSet<_>, Vec<_>)>::new();
     for element in set.elements() {
-        let nftwire::Datum::Value(endpoint) = element.datum() else {
+        let Datum::Value(endpoint) = element.datum() else {
             panic!("{element:?}")
         };
-        let frontend = &element.key()[..element.key().len() - 4];
-        let hashed = keys.contains(&[frontend, &1023_u32.to_be_bytes()].concat());
-        endpoints.push((
-            if hashed { element.key() } else { frontend }.to_vec(),
-            endpoint.clone(),
-        ));
+        let (frontend, number) = element.key().split_at(element.key().len() - 4);
+        let (numbers, endpoints) = lists.entry(frontend.to_vec()).or_default();
+        numbers.extend(is_numbered.then(|| number.to_vec()));
+        endpoints.push(endpoint.clone());
     }
-    endpoints.sort_unstable();
-    (keys, endpoints)
+    lists.values_mut().for_each(|it| it.1.sort_unstable());
+    lists
 }

@@ -75,7 +75,9 @@ fn a_restart_writes_nothing_where_a_hash_leaves_endpoints_without_a_bucket() {
             .port(port)
             .balancing(Balancing::FlowHash),
     );
-    assert_eq!(first.commit().unwrap().problems(), []);
+    let report = first.commit().unwrap();
+    let kinds = Vec::from_iter(report.problems().iter().map(|it| it.kind()));
+    assert_eq!(kinds, [nftsvc::ProblemKind::IdleEndpoint]);
     assert!(first.routes().all(|route| route.endpoints().len() < 1024));
     assert_eq!(open().commit().unwrap().transaction().to_string(), "");
 }
