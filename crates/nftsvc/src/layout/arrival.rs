@@ -39,18 +39,31 @@ pub(super) fn to_frontend(lookup: Lookup, config: &Config, shape: &Shape) -> Vec
     rules
 }
 
+/// Whether a port on the node can hide a range or a whole address, if that address is the node's.
+fn may_hide(shape: &Shape) -> bool {
+    let is_wide = |it: &Optional| matches!(it, Optional::Lookup(it) if !it.on_node);
+    shape.optional.iter().any(is_wide)
+}
+
+pub(super) fn notes_addresses(shape: &Shape) -> bool {
+    shape.has(Optional::HostPorts) || may_hide(shape)
+}
+
 /// After the translation, no rule can ask whether the original address was the node's. So the
-/// addresses at which host ports are reached are noted before it.
+/// addresses at which host ports are reached are noted before it, and if need be node ports' too.
 pub(super) fn note_address(lookup: Lookup, shape: &Shape) -> Option<Rule> {
     let (daddr, long_enough) = (lookup.version.daddr(), Duration::from_secs(60));
-    let note = HOST_PORTS.found(lookup);
-    (lookup.on_node && shape.has(Optional::HostPorts))
+    let note = match may_hide(shape) {
+        true => Rule::new(),
+        false => HOST_PORTS.found(lookup),
+    };
+    (lookup.on_node && notes_addresses(shape))
         .then(|| note.update_for(&NAMES.host_port_ips, daddr, long_enough))
 }
 
 pub(super) fn host_port_ips(version: IpVersion) -> Set<std::net::IpAddr> {
     let set = Set::new(NAMES.host_port_ips.name(), version.daddr()).dynamic();
-    let about = "The node's addresses at which host ports were lately reached";
+    let about = "The node's addresses at which its ports were lately reached";
     set.timeouts().size(65_535).comment(about)
 }
 
@@ -63,7 +76,7 @@ pub(super) fn by_original(
     shape: &Shape,
     mut rules_of: impl FnMut(&mut Table, Lookup) -> Vec<Rule>,
 ) -> Vec<Rule> {
-    let mut all = Vec::new();
+    let (mut all, mut last) = (Vec::new(), Vec::new());
     for &lookup in lookups {
         let rules = rules_of(table, lookup);
         if !lookup.on_node {
@@ -72,20 +85,29 @@ pub(super) fn by_original(
         }
         // A node port that is its own endpoint is untranslated too, but stays on the node.
         let plain = Rule::new().when(ct::STATUS.none_of(CtStatus::DNAT));
-        let passing = plain.when(fib::DADDR_TYPE.ne(AddrType::LOCAL)).ret();
-        let chain = add_chain(
-            table,
-            lookup.chain(name),
-            [passing].into_iter().chain(rules),
+        let mut passing = vec![plain.when(fib::DADDR_TYPE.ne(AddrType::LOCAL)).ret()];
+        let (daddr, fields) = (
+            || lookup.version.original_daddr(),
+            || lookup.original_fields(),
         );
-        let host_ports = shape
-            .has(Optional::HostPorts)
-            .then_some(&NAMES.host_port_ips);
-        for set in [&NAMES.node_port_ips].into_iter().chain(host_ports) {
-            let at_node = lookup.version.original_daddr().in_set(set);
-            all.push(Rule::new().when(at_node).jump(&chain));
+        if shape.has(Optional::HostPorts) {
+            // A host port has noted the address, but a node port is not served there.
+            passing.extend(lookup.protocols().map(|rule| {
+                rule.when(daddr().not_in_set(&NAMES.node_port_ips))
+                    .when(fields().not_in_set(HOST_PORTS.id(lookup.tier)))
+                    .when(fields().in_set(&lookup.tier.sets().frontends))
+                    .ret()
+            }));
         }
+        let chain = add_chain(table, lookup.chain(name), passing.into_iter().chain(rules));
+        let at = |set| Rule::new().when(daddr().in_set(set)).jump(&chain);
+        // Its networks hold addresses that are not the node's. Last, it still serves a packet that
+        // was translated before addresses were noted.
+        let list = if may_hide(shape) { &mut last } else { &mut all };
+        list.push(at(&NAMES.node_port_ips));
+        all.extend(notes_addresses(shape).then(|| at(&NAMES.host_port_ips)));
     }
+    all.append(&mut last);
     all
 }
 

@@ -118,7 +118,7 @@ pub(super) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Ta
     if config.masquerade == Masquerade::Sets {
         (shape.tiers()).for_each(|tier| departed::declare(&mut table, version, tier));
     }
-    if shape.has(Optional::HostPorts) {
+    if arrival::notes_addresses(shape) {
         table.add_set(arrival::host_port_ips(version));
     }
     if config.lease.is_some() {

@@ -276,7 +276,7 @@ pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) -
             let ranges = add_chain(table, lookup.chain(SOURCE_RANGES), all);
             rules.extend(HAS_RANGES.sent_to(lookup).map(|rule| rule.jump(&ranges)));
         }
-        if lookups.last() != Some(&lookup) {
+        if lookups.last() != Some(&lookup) || lookup.tier != Tier::Port {
             // The ranges of a wider frontend around it do not count.
             rules.extend(
                 lookup

@@ -13,6 +13,7 @@ mod hashing;
 mod host_ports;
 mod lease;
 mod masquerade;
+mod overlaps;
 mod packets;
 mod peers;
 mod problems;
