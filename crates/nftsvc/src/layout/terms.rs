@@ -154,6 +154,10 @@ pub(super) fn needs(route: &Route, lookups: &[Lookup], mut need: impl FnMut(Opti
         .iter()
         .filter(|it| it.only_with.is_some() && (it.holds)(route));
     optional.filter_map(|it| it.only_with).for_each(&mut need);
+    if route.destination.is_on_node() && route.sources().is_some() {
+        // A node port has those of a host port that repeats it.
+        need(Optional::HostPorts);
+    }
     if (route.terms.own_source.as_ref()).is_some_and(|own| own.address.is_some()) {
         need(Optional::SourceAddresses);
     }

@@ -36,3 +36,18 @@ fn a_node_port_has_no_say_at_an_address_where_it_is_not_served() {
         }
     });
 }
+
+#[test]
+fn a_node_port_keeps_the_source_ranges_of_a_host_port_that_repeats_it() {
+    Case::each(|case| {
+        let (friend, node) = (case.client(1), case.either(testkit::net::NODE));
+        let host_port = Frontend::host_port(IpVersion::of(node).unspecified());
+        let port = Port::tcp(30_000)
+            .frontend(Frontend::node_port(30_000))
+            .frontend(host_port.sources(nftsvc::Sources::only([friend.into()])))
+            .endpoint(Endpoint::local((case.pod(2), 80)));
+        let _serving = case.serve(&[Service::new("web").port(port)]);
+        let is_served = |from| case.tcp(from, node, 30_000).endpoint().is_some();
+        assert_eq!([friend, case.client(2)].map(is_served), [true, false]);
+    });
+}
