@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use indexmap::IndexMap;
-use nftwire::{IpVersion, Table};
+use nftwire::{IpVersion, Statement, Table};
 
 use super::affinity::SeatMap;
 use super::keys::Lookup;
 use super::names::NAMES;
-use super::pickers::{Draw, Picker, slot_count};
+use super::pickers::{Draw, Picker, entry, slot_count};
 use super::terms::{self, Networks};
 use super::tier::Tier;
 use super::view::View;
@@ -59,6 +59,17 @@ impl Shape {
         let pickers = table
             .chains()
             .filter_map(|it| Picker::parse(it.name(), version));
+        let mut optional = BTreeSet::from_iter(pickers.map(Optional::Picker));
+        optional.extend(terms::present(table, version));
+        optional.extend(table.get(&NAMES.direct).map(|_| Optional::Direct));
+        for (lookup, view) in Lookup::all(version).flat_map(|it| View::ALL.map(|view| (it, view))) {
+            if let Some(chain) = table.chain(entry(lookup, view).name()) {
+                let mut statements = chain.rules().iter().flat_map(|rule| rule.statements());
+                let is_sticky = statements.any(|it| matches!(it, Statement::Vmap(..)));
+                optional.extend(is_sticky.then_some(Optional::Affinity(lookup, view)));
+                optional.extend((lookup.tier != Tier::Port).then_some(Optional::Lookup(lookup)));
+            }
+        }
         let sets = Tier::Port.sets();
         Self {
             sizes: Sizes {
@@ -66,7 +77,7 @@ impl Shape {
                 backends: sets.backends.each_ref().map(|map| size(map.name())),
                 cluster_ips: size(NAMES.cluster_ips.name()),
             },
-            optional: pickers.map(Optional::Picker).collect(),
+            optional,
             affinity_capacity: size(NAMES.affinity.name()),
         }
     }

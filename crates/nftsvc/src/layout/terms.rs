@@ -242,7 +242,12 @@ pub(super) fn listed(
     let sets = shape
         .networks()
         .filter(move |it| (it.0, it.1) == (purpose, lookup));
-    sets.map(move |Networks(_, _, protocol, prefix)| {
+    sets.map(Networks::start)
+}
+
+impl Networks {
+    fn start(self) -> Rule {
+        let Self(purpose, lookup, protocol, prefix) = self;
         let source = lookup.version.original_saddr();
         let source = match IpNet::new(lookup.version.unspecified(), prefix) {
             Ok(it) if prefix < it.max_prefix_len() => source.and(it.netmask()),
@@ -251,7 +256,39 @@ pub(super) fn listed(
         let (address, _, port) = lookup.original_fields();
         let set = networks_id(purpose, lookup.tier, protocol, prefix);
         for_protocol(protocol).when((address, port, source).in_set(&set))
-    })
+    }
+}
+
+/// The optional sets of terms that a table from the kernel has rules for.
+pub(super) fn present(table: &Table, version: IpVersion) -> Vec<Optional> {
+    let has = |name: &str| table.set(name).is_some();
+    let flags = FLAGS.iter().filter(|it| has(it.id(Tier::Port).name()));
+    let mut all = Vec::from_iter(flags.filter_map(|it| it.only_with));
+    all.extend(has("source-addresses").then_some(Optional::SourceAddresses));
+    let shared = table
+        .chains()
+        .filter(|it| !it.name().starts_with("affinity-"));
+    let rules = Vec::from_iter(shared.flat_map(Chain::rules).map(Rule::statements));
+    for name in table.sets().map(|set| set.name()) {
+        let Some(Ok(prefix)) = name.rsplit('-').next().map(str::parse) else {
+            continue;
+        };
+        let protocols = Protocol::WITH_PORTS.into_iter().chain([Protocol::Any]);
+        let named = protocols.filter(|it| name.contains(&format!("-{it}-")));
+        for (protocol, purpose) in named.flat_map(|it| Purpose::ALL.map(|purpose| (it, purpose))) {
+            let lookups = Lookup::all(version)
+                .filter(|it| networks_id(purpose, it.tier, protocol, prefix).name() == name);
+            let networks = lookups.map(|lookup| Networks(purpose, lookup, protocol, prefix));
+            let is_read = |it: &Networks| {
+                let start = it.start();
+                rules
+                    .iter()
+                    .any(|rule| rule.starts_with(start.statements()))
+            };
+            all.extend(networks.filter(is_read).map(Optional::Networks));
+        }
+    }
+    all
 }
 
 /// A node port has no source ranges.

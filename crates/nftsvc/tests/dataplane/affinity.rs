@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use nftsvc::{Dataplane, Endpoint, Frontend, Port, Service};
+use nftsvc::{Dataplane, Endpoint, Frontend, Port, Protocol, Service, SourceTranslation, Sources};
 use testkit::net::Transport;
 
 use crate::fixtures::{Case, commit, plain, running};
@@ -114,4 +114,33 @@ fn these_changes_write_no_rule_and_no_verdict() {
         );
         assert!(!text.contains("jump") && !text.contains("goto"), "{text}");
     }
+}
+
+#[test]
+fn idle_rules_that_are_kept_for_many_with_affinity_are_nothing_to_repair() {
+    let ip = |host: u16| IpAddr::from([10, 96, (host / 256) as u8, host as u8]);
+    let pod = |port| Endpoint::local(([10, 244, 1, 1], port));
+    let many = Port::tcp(80).frontends((1..300).map(ip).map(Frontend::cluster_ip));
+    let office = Sources::only([crate::fixtures::net("198.51.100.0/24")]);
+    let frontends = [Frontend::host_port([0; 4]), Frontend::external_ip(ip(999))].map(|it| {
+        it.sources(office.clone())
+            .source_translation(SourceTranslation::Address(ip(998)))
+    });
+    let range = Port::range(Protocol::Udp, 96..=112).frontends(frontends);
+    let mut dataplane = running([
+        Service::new("many")
+            .port(many.endpoint(pod(80)))
+            .affinity(HOUR),
+        Service::new("brief")
+            .port(range.endpoint(pod(96)))
+            .affinity(HOUR),
+    ]);
+    dataplane.remove("brief");
+    assert_eq!(
+        commit(&mut dataplane).transaction().summary().rules_added(),
+        0
+    );
+    assert_eq!(dataplane.audit().unwrap().transaction().to_string(), "");
+    let mut next = Dataplane::open(dataplane.config().clone()).unwrap();
+    assert_eq!(commit(&mut next).transaction().to_string(), "");
 }
