@@ -183,6 +183,7 @@ fn outcome_json(outcome: &explain::Outcome, trace: bool) -> Value {
             Reason::NoLocalEndpoints => "no-local-endpoints",
             Reason::NoSuchPort => "no-such-port",
             Reason::UnassignedAddress => "unassigned-address",
+            Reason::Loopback => "loopback",
             _ => "other-rule",
         }),
         "destination": outcome.destination(),

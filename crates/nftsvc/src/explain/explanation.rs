@@ -145,6 +145,8 @@ pub enum Reason {
     UnassignedAddress,
     /// A rule or a policy that nftsvc did not write. See [`Outcome::trace`].
     OtherRule,
+    /// It comes from another host, and is for [loopback](crate::Config::loopback_host_ports).
+    Loopback,
 }
 
 /// How a connection's endpoint is chosen.

@@ -191,6 +191,7 @@ fn outcome(packet: &Packet, way: &eval::Outcome, seen: &[Clue], last: &[Clue]) -
         Some(Clue::Unserved) => unserved,
         Some(Clue::ClusterIp) => Reason::NoSuchPort,
         Some(Clue::ServiceCidr) => Reason::UnassignedAddress,
+        Some(Clue::Loopback) => Reason::Loopback,
         _ => Reason::OtherRule,
     };
     let destination = way.destination();

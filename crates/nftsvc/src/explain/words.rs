@@ -100,6 +100,7 @@ impl Explanation {
             Reason::UnassignedAddress => {
                 format!(": {ip} is in a Service network, and no Service has it")
             }
+            Reason::Loopback => ": only the node itself may reach loopback".into(),
             Reason::OtherRule => step.map(|it| format!(" by {it}")).unwrap_or_default(),
         };
         match outcome.destination == self.packet.destination() {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use nftwire::prelude::*;
 
 use super::keys::{Lookup, add_chain};
-use super::names::NAMES;
+use super::names::{LOOPBACK_GUARD, NAMES};
 use super::shape::{Optional, Shape};
 use super::terms::HOST_PORTS;
 use crate::model::Config;
@@ -119,7 +119,7 @@ pub(super) fn from_loopback(config: &Config, version: IpVersion) -> Option<Rule>
 
 /// Drops what the kernel would, if the embedder had not set `route_localnet`.
 pub(super) fn loopback_guard(config: &Config, version: IpVersion) -> Option<Chain> {
-    let mut chain = Chain::filter("loopback-guard", Hook::Prerouting, GUARD_PRIORITY);
+    let mut chain = Chain::filter(LOOPBACK_GUARD, Hook::Prerouting, GUARD_PRIORITY);
     for address in [version.daddr(), version.saddr()] {
         let rule = Rule::new().when(address.eq(LOOPBACK));
         chain.push(rule.when(meta::IIFNAME.ne("lo")).drop());

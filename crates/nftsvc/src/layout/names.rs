@@ -16,6 +16,8 @@ pub(super) const SOURCE_RANGES: &str = "source-ranges";
 pub(super) const REFUSE: &str = "refuse";
 pub(super) const UNSERVED: &str = "unserved";
 pub(super) const UNASSIGNED: &str = "unassigned";
+/// And for loopback, from another host.
+pub(super) const LOOPBACK_GUARD: &str = "loopback-guard";
 /// Keys of the map `state`.
 pub(super) const LAYOUT_VERSION: u32 = 0;
 pub(super) const LAST_AFFINITY_ID: u32 = 1;

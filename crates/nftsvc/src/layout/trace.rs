@@ -6,7 +6,7 @@ use nftwire::eval::Step;
 use nftwire::{Datum, Element, Hook, IpVersion, SetId, Statement, Table, Verdict, numgen};
 
 use super::keys::Lookup;
-use super::names::{Key, NAMES, REFUSE, SOURCE_RANGES, UNASSIGNED, UNSERVED};
+use super::names::{Key, LOOPBACK_GUARD, NAMES, REFUSE, SOURCE_RANGES, UNASSIGNED, UNSERVED};
 use super::pickers::{self, Picker};
 use super::ranges::Ranges;
 use super::terms::{EXTERNAL, HOST_PORTS, KINDS, OWN_ENDPOINT};
@@ -33,6 +33,7 @@ pub(crate) enum Clue {
     Unserved,
     ClusterIp,
     ServiceCidr,
+    Loopback,
 }
 
 /// For a packet that was sent `to` an address, and a step in `table`.
@@ -82,6 +83,7 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
     let drops = dispatched.any(|it| *it.datum() == Datum::Verdict(Verdict::Drop));
     for (clue, holds) in [
         (Clue::Outside, is_outside),
+        (Clue::Loopback, chain == LOOPBACK_GUARD),
         (Clue::SourceRanges, is_in(SOURCE_RANGES)),
         (Clue::Unserved, is_in(UNSERVED) || is_own || drops),
         (Clue::ClusterIp, found(names.cluster_ips.name()).is_some()),

@@ -138,3 +138,13 @@ fn loopback_is_served_on_request_and_closed_to_other_hosts() {
         assert_eq!([99, 80].map(intrude), [Outcome::Dropped; 2]);
     });
 }
+
+#[test]
+fn explain_names_the_guard_of_loopback() {
+    use nftsvc::explain::{Explainer, Fate, Packet, Reason};
+    let config = nftsvc::Config::new().loopback_host_ports(true);
+    let compiled = nftsvc::compile(&config, [Service::new("none")]).unwrap();
+    let packet = Packet::tcp([203, 0, 113, 7], ([127, 0, 0, 1], 80));
+    let found = Explainer::new(&config, compiled.tables()).explain(&packet);
+    assert_eq!(found.unwrap().fate(), Some(Fate::Dropped(Reason::Loopback)));
+}
