@@ -11,5 +11,6 @@ pub mod meaning;
 pub mod netlink;
 pub mod packets;
 pub mod readers;
+mod reports;
 pub mod spec;
 pub mod world;

@@ -4,20 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use nftsvc::explain::{self, Explainer, Reason};
-use nftsvc::{Balancing, Config, Masquerade, Protocol};
+use nftsvc::{Balancing, Compiled, Config, Masquerade, Protocol};
 use nftwire::eval::{Fate, Host, Outcome, Packet};
 use nftwire::{Proto, Reject, Statement, Table};
 
 use crate::generate::Generator;
-use crate::meaning::{Meaning, Served, meaning};
+use crate::meaning::{Meaning, Served, Source, meaning};
 use crate::spec::{ConfigSpec, PortSpec, Probe, ServiceSpec};
-use crate::world;
+use crate::{reports, world};
 
 /// The fuzz target: any Services, compiled, treat any packets as they should.
 pub fn fuzz(bytes: &[u8]) {
     let mut generator = Generator::new(bytes);
     let (config, services) = (generator.config(), generator.services());
-    let tables = compile(&config, &services);
+    let compiled = compiled(&config, &services);
+    let tables = compiled.tables().to_vec();
     if generator.one_in(8) {
         let backwards: Vec<_> = services.iter().rev().cloned().collect();
         assert!(
@@ -29,6 +30,9 @@ pub fn fuzz(bytes: &[u8]) {
     for _ in 0..48 {
         let probe = generator.probe(&services);
         judge.check(&probe, |outcomes| generator.below(outcomes.len()));
+        if let Meaning::Served(served) = meaning(&config, &services, &probe) {
+            reports::check_route(compiled.routes(), &probe, &served);
+        }
         if generator.is_spent() {
             break;
         }
@@ -36,15 +40,20 @@ pub fn fuzz(bytes: &[u8]) {
 }
 
 pub fn compile(config: &ConfigSpec, services: &[ServiceSpec]) -> Vec<Table> {
-    let compiled = nftsvc::compile(&config.build(), services).expect("valid settings");
-    compiled.tables().to_vec()
+    compiled(config, services).tables().to_vec()
+}
+
+fn compiled(config: &ConfigSpec, services: &[ServiceSpec]) -> Compiled {
+    nftsvc::compile(&config.build(), services).expect("valid settings")
 }
 
 pub fn interpret(tables: &[Table], probe: &Probe) -> Vec<Outcome> {
     let protocol = match probe.protocol {
         Protocol::Tcp => Proto::TCP,
         Protocol::Udp => Proto::UDP,
-        _ => Proto::SCTP,
+        Protocol::Sctp => Proto::SCTP,
+        _ if probe.source.is_ipv4() => Proto::ICMP,
+        _ => Proto::ICMPV6,
     };
     let packet = Packet::new(protocol, probe.source, probe.destination);
     let packet = probe
@@ -98,13 +107,13 @@ impl<'a> Judge<'a> {
         }
         self.check_explanation(probe, &expected, &outcomes);
         let outcome = &outcomes[choose(&outcomes)];
+        outcome.apply(&mut self.tables);
         if let (Meaning::Served(served), Some(_)) = (expected, remembered_for(outcome)) {
-            outcome.apply(&mut self.tables);
             let given = self
                 .given
-                .entry((served.owner, probe.source.ip()))
+                .entry((served.owner.clone(), probe.source.ip()))
                 .or_default();
-            given.insert(outcome.destination());
+            given.insert(served.endpoints[&outcome.destination()].endpoint);
         }
     }
 
@@ -130,7 +139,8 @@ impl<'a> Judge<'a> {
                 // The kernel keeps only the beginning of a long id.
                 let owner = found.service().and_then(|id| id.split('~').next());
                 let same = |way: &Outcome| {
-                    (way.destination(), way.source().is_none()) == (to, it.is_masqueraded())
+                    let is_translated = way.source() != Some(probe.source.ip());
+                    (way.destination(), is_translated) == (to, it.is_masqueraded())
                 };
                 owner.is_some_and(|id| served.owner.0.starts_with(id)) && outcomes.iter().any(same)
             }
@@ -153,6 +163,10 @@ impl<'a> Judge<'a> {
         let arrives = |it: &Outcome| matches!(it.fate(), Fate::Delivered | Fate::Sent);
         let unchanged =
             |it: &Outcome| it.destination() == probe.destination && it.source().is_some();
+        if self.config.count_connections {
+            let is_right = |it: &Outcome| reports::is_counted_as(&self.tables, it, expected);
+            require(all(&is_right), "wrongly counted")?;
+        }
         let served = match expected {
             Meaning::Refused => {
                 let answer = match probe.protocol {
@@ -174,14 +188,16 @@ impl<'a> Judge<'a> {
         let full = served.affinity.is_some() && self.is_affinity_full(probe);
         let mut odds = BTreeMap::<_, f64>::new();
         for outcome in outcomes {
-            let masqueraded = served
+            let share = served
                 .endpoints
                 .get(&outcome.destination())
                 .ok_or("a wrong endpoint")?;
-            require(
-                masqueraded.is_none_or(|it| it == outcome.source().is_none()),
-                "wrong masquerading",
-            )?;
+            let has_source = match share.source {
+                Source::Address(ip) => outcome.source() == Some(ip),
+                Source::Node => outcome.source().is_none(),
+                Source::Either => outcome.source().is_none_or(|it| it == probe.source.ip()),
+            };
+            require(has_source, "wrong masquerading")?;
             let may_be_marked =
                 outcome.fate() == Fate::Delivered && self.config.masquerade != Masquerade::Sets;
             require(may_be_marked || outcome.mark() == 0, "a mark is left")?;
@@ -190,7 +206,7 @@ impl<'a> Judge<'a> {
                     || full && remembered_for(outcome).is_none(),
                 "a wrong affinity timeout",
             )?;
-            *odds.entry(outcome.destination()).or_default() += outcome.odds();
+            *odds.entry(share.endpoint).or_default() += outcome.odds();
         }
 
         let mut given = self
@@ -198,7 +214,7 @@ impl<'a> Judge<'a> {
             .get(&(served.owner.clone(), probe.source.ip()))
             .cloned()
             .unwrap_or_default();
-        given.retain(|endpoint| served.endpoints.contains_key(endpoint));
+        given.retain(|endpoint| served.endpoints.values().any(|it| it.endpoint == *endpoint));
         if !given.is_empty() {
             require(
                 odds.len() == 1 && odds.keys().all(|it| given.contains(it)),
@@ -208,17 +224,25 @@ impl<'a> Judge<'a> {
             require(odds.len() == 1, "a hash leaves a choice")?;
             self.compare_hashes(probe, served, outcomes[0].destination())
         } else {
-            // Beyond a ladder's 8 endpoints, up to 0.1% of the flows may go to the lower half.
-            let count = served.endpoints.len();
-            let slack = if count > 8 && (served.affinity.is_none() || full) {
+            let weights = || served.endpoints.values().map(|it| u32::from(it.weight));
+            let total: u32 = weights().sum();
+            let is_whole = |unit: &u32| weights().all(|it| it % unit == 0);
+            let unit = (1..=weights().min().unwrap_or(1))
+                .rfind(is_whole)
+                .unwrap_or(1);
+            let slack = if weights().all(|it| it / unit > 64) {
+                0.02
+            } else if total / unit > 8 && (served.affinity.is_none() || full) {
+                // Beyond a ladder's 8 slots, up to 0.1% of the flows may go to the lower half.
                 1e-3
             } else {
                 1e-9
             };
-            let even = odds
-                .values()
-                .all(|odds| (odds * count as f64 - 1.0).abs() < slack);
-            require(odds.len() == count && even, "uneven odds")
+            let is_fair = served.endpoints.values().all(|it| {
+                let odds = odds.get(&it.endpoint).unwrap_or(&0.0);
+                (odds * f64::from(total) / f64::from(it.weight) - 1.0).abs() < slack
+            });
+            require(is_fair, "uneven odds")
         }
     }
 
@@ -248,11 +272,21 @@ impl<'a> Judge<'a> {
                 },
             )
         };
-        let follows_port = (1..32).any(|port| from_port(port) != chosen);
-        let should = served.balancing == Balancing::FlowHash && served.endpoints.len() > 1;
-        require(follows_port == should, "a hash takes the wrong fields")?;
+        let follows_port = (1..64).any(|port| from_port(port) != chosen);
+        let is_plain = |it: &Served| it.endpoints.values().all(|it| it.weight == 1);
+        let is_by_flow = served.balancing == Balancing::FlowHash && served.endpoints.len() > 1;
+        // Otherwise one endpoint may have nearly all buckets.
+        let is_spread = is_plain(served) && served.hash_buckets >= 64;
+        require(
+            follows_port == is_by_flow || is_by_flow && !is_spread,
+            "a hash takes the wrong fields",
+        )?;
 
-        let other = served.endpoints.keys().find(|&&it| it != chosen);
+        let others = served.endpoints.iter().filter(|it| *it.0 != chosen);
+        let other = others
+            .map(|it| &it.1.endpoint)
+            .next()
+            .filter(|_| is_plain(served));
         // It takes a compile, so only some packets do it.
         let Some(other) = other.filter(|_| probe.source.port().is_multiple_of(8)) else {
             return Ok(());
@@ -265,9 +299,9 @@ impl<'a> Judge<'a> {
         owner.ports[served.owner.1]
             .endpoints
             .retain(|endpoint| endpoint.address != *other);
-        // Hints may come into force as it goes.
+        // Hints may come into force as it goes, and so may the affinity of a range that it shifted.
         let narrower = matches!(meaning(self.config, &services, probe),
-            Meaning::Served(after) if after.endpoints.contains_key(&chosen));
+            Meaning::Served(after) if after.endpoints.contains_key(&chosen) && after.affinity.is_none());
         require(
             !narrower || choice(&compile(self.config, &services), *probe) == chosen,
             "a hash is not consistent",

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use nftsvc::{
-    Balancing, Config, Endpoint, Frontend, FrontendKind, IpNet, IpVersion, Masquerade, Node, Pods,
-    Policy, Port, Protocol, Readiness, Service, Sources,
+    Balancing, Config, Endpoint, Forwarding, Frontend, FrontendKind, IpNet, IpVersion, Masquerade,
+    Node, Pods, Policy, Port, Protocol, Readiness, Service, SourceTranslation, Sources,
 };
 
 pub const NODE_NAME: &str = "here";
@@ -22,6 +22,7 @@ pub struct ConfigSpec {
     pub service_cidrs: Vec<IpNet>,
     pub left_alone: Vec<IpNet>,
     pub count_connections: bool,
+    pub loopback_host_ports: bool,
     pub affinity_capacity: u32,
     /// Of DNAT, filtering and SNAT.
     pub priorities: [i32; 3],
@@ -33,6 +34,8 @@ pub struct ServiceSpec {
     pub ports: Vec<PortSpec>,
     pub affinity: Option<Duration>,
     pub balancing: Balancing,
+    pub hash_buckets: u32,
+    pub forwarding: Forwarding,
     pub unreadable: bool,
 }
 
@@ -40,6 +43,7 @@ pub struct ServiceSpec {
 pub struct PortSpec {
     pub protocol: Protocol,
     pub number: u16,
+    pub last: u16,
     pub name: Option<&'static str>,
     pub frontends: Vec<FrontendSpec>,
     pub endpoints: Vec<EndpointSpec>,
@@ -51,6 +55,7 @@ pub struct FrontendSpec {
     pub at: At,
     pub policy: Policy,
     pub sources: Option<Vec<IpNet>>,
+    pub translation: SourceTranslation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,6 +69,8 @@ pub struct EndpointSpec {
     pub address: SocketAddr,
     pub place: Place,
     pub readiness: Readiness,
+    pub weight: u16,
+    pub is_backup: bool,
     pub zones: &'static [&'static str],
     pub nodes: &'static [&'static str],
 }
@@ -78,6 +85,7 @@ pub enum Place {
 /// The first packet of a connection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
+    /// With [`Protocol::Any`] it is a ping, to port 0.
     pub protocol: Protocol,
     pub source: SocketAddr,
     pub destination: SocketAddr,
@@ -99,6 +107,7 @@ impl ConfigSpec {
             .service_cidrs(self.service_cidrs.clone())
             .leave_alone(self.left_alone.clone())
             .count_connections(self.count_connections)
+            .loopback_host_ports(self.loopback_host_ports)
             .affinity_capacity(self.affinity_capacity)
             .dnat_priority(dnat)
             .filter_priority(filter)
@@ -115,6 +124,8 @@ impl ServiceSpec {
             ports: Vec::new(),
             affinity: None,
             balancing: Balancing::Random,
+            hash_buckets: 1024,
+            forwarding: Forwarding::Nat,
             unreadable: false,
         }
     }
@@ -124,6 +135,8 @@ impl From<&ServiceSpec> for Service {
     fn from(spec: &ServiceSpec) -> Self {
         let service = Service::new(&spec.id)
             .balancing(spec.balancing)
+            .hash_buckets(spec.hash_buckets)
+            .forwarding(spec.forwarding)
             .ports(spec.ports.iter().map(Port::from));
         let service = spec.affinity.into_iter().fold(service, Service::affinity);
         match spec.unreadable {
@@ -135,7 +148,7 @@ impl From<&ServiceSpec> for Service {
 
 impl From<&PortSpec> for Port {
     fn from(spec: &PortSpec) -> Self {
-        let port = Port::new(spec.protocol, spec.number)
+        let port = Port::range(spec.protocol, spec.number..=spec.last)
             .frontends(spec.frontends.iter().map(Frontend::from))
             .endpoints(spec.endpoints.iter().map(Endpoint::from));
         spec.name.into_iter().fold(port, Port::name)
@@ -148,10 +161,14 @@ impl From<&FrontendSpec> for Frontend {
             (At::NodePort(port), _) => Frontend::node_port(port),
             (At::Address(ip), FrontendKind::ClusterIp) => Frontend::cluster_ip(ip),
             (At::Address(ip), FrontendKind::LoadBalancer) => Frontend::load_balancer(ip),
+            (At::Address(ip), FrontendKind::HostPort) => Frontend::host_port(ip),
             (At::Address(ip), _) => Frontend::external_ip(ip),
         };
         let sources = spec.sources.clone().map_or(Sources::any(), Sources::only);
-        frontend.policy(spec.policy).sources(sources)
+        frontend
+            .policy(spec.policy)
+            .sources(sources)
+            .source_translation(spec.translation.clone())
     }
 }
 
@@ -164,6 +181,8 @@ impl From<&EndpointSpec> for Endpoint {
         };
         endpoint
             .readiness(spec.readiness)
+            .weight(spec.weight)
+            .backup(spec.is_backup)
             .for_zones(spec.zones)
             .for_nodes(spec.nodes)
     }

@@ -57,6 +57,7 @@ pub const CLIENTS: [Octets; 6] = [
     [203, 0, 113, 7],
     [192, 168, 1, 11],
 ];
+pub const SOURCES: [Octets; 2] = [[192, 0, 2, 77], [192, 0, 2, 78]];
 pub const UNUSABLE: [Octets; 3] = [[0; 4], LOOPBACK, [224, 0, 0, 1]];
 
 pub const CLIENT_NETWORKS: [(Octets, u8); 10] = [
@@ -95,6 +96,21 @@ pub const SERVICE_NETWORKS: [(Octets, u8); 6] = [
 
 pub const PORTS: [u16; 3] = [80, 53, 30080];
 pub const NODE_PORTS: [u16; 3] = [30080, 30081, 80];
+/// They hold those ports and each other, and have aligned blocks of every size.
+pub const RANGES: [(u16, u16); 12] = [
+    (80, 81),
+    (79, 97),
+    (80, 95),
+    (53, 80),
+    (96, 100),
+    (30_079, 30_081),
+    (30_080, 30_100),
+    (29_951, 30_209),
+    (28_672, 32_768),
+    (1, u16::MAX),
+    (65_520, u16::MAX),
+    (81, 80),
+];
 
 pub fn address(version: IpVersion, octets: Octets) -> IpAddr {
     let v4 = Ipv4Addr::from(octets);

@@ -14,11 +14,14 @@ pub struct Ledger {
     current: BTreeMap<Member, Id>,
     /// The port of every id that there ever was.
     owners: BTreeMap<Id, String>,
+    /// The ids that rules name, by IP version and port.
+    seats: BTreeMap<(bool, String), BTreeSet<u32>>,
 }
 
 impl Ledger {
     pub fn record(&mut self, tables: &[Table]) {
         let (mut now, mut taken) = (BTreeMap::new(), BTreeSet::new());
+        let mut seats = BTreeMap::<_, BTreeSet<_>>::new();
         for table in tables {
             let seated = seated(table);
             for chain in table.chains() {
@@ -27,6 +30,10 @@ impl Ledger {
                     let id = (table.family() == nftwire::Family::Ip, seat);
                     let owner = self.owners.entry(id).or_insert_with(|| port.into());
                     assert_eq!(owner, port, "affinity id {id:?} has gone to another port");
+                    seats
+                        .entry((id.0, port.to_owned()))
+                        .or_default()
+                        .insert(seat);
                     if let Some(endpoint) = seated.get(&seat) {
                         let other = now.insert((port.to_owned(), endpoint.clone()), id);
                         assert!(other.is_none_or(|it| it == id), "{endpoint:?} has two ids");
@@ -40,12 +47,12 @@ impl Ledger {
             let before = self.current.get(member).unwrap_or(id);
             assert_eq!(before, id, "the affinity id of {member:?} has changed");
         }
-        self.current = now;
-    }
-
-    /// Starts over, after damage that nobody can undo.
-    pub fn forgive(&mut self) {
-        *self = Self::default();
+        for (port, ids) in &seats {
+            // Its clients' entries would stay until they expire.
+            let is_lost = self.seats.get(port).is_some_and(|it| !it.is_subset(ids));
+            assert!(!is_lost || ids.len() >= 128, "{port:?} has lost a seat");
+        }
+        (self.current, self.seats) = (now, seats);
     }
 }
 

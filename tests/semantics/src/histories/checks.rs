@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use nftsvc::{Balancing, Compiled, Destination, FrontendKind, IpNet, Report, Route};
+use nftsvc::{Direct, SourceTranslation};
 
 use super::{History, leaks, open};
 use crate::generate::Generator;
@@ -16,6 +17,9 @@ use crate::packets::Judge;
 pub struct View {
     place: (String, Destination, FrontendKind),
     endpoints: (Vec<SocketAddr>, Option<Vec<SocketAddr>>),
+    shares: (Vec<(SocketAddr, u32)>, Option<Vec<(SocketAddr, u32)>>),
+    translation: SourceTranslation,
+    direct: Option<Direct>,
     refuses: bool,
     choice: (Option<Duration>, Balancing),
 }
@@ -28,6 +32,9 @@ fn view(route: &Route) -> View {
             route.kind(),
         ),
         endpoints: (route.endpoints(), route.outside_endpoints()),
+        shares: (route.shares(), route.outside_shares()),
+        translation: route.source_translation(),
+        direct: route.direct().cloned(),
         refuses: route.refuses(),
         choice: (route.affinity(), route.balancing()),
     }
@@ -55,6 +62,13 @@ fn assert_hairpins<'a>(
         listed.retain(|ip| needed.contains(ip) || !may_list_more(route));
         assert_eq!(listed, needed, "the hairpins of {route:?}");
     }
+}
+
+fn conflict(a: Destination, b: Destination) -> bool {
+    let place = |it: Destination| (it.version(), it.address(), it.protocol());
+    let are_ranges = [a, b].iter().all(|it| it.port() < it.last_port());
+    let meet = a.port().max(b.port()) <= a.last_port().min(b.last_port());
+    a == b || place(a) == place(b) && are_ranges && meet
 }
 
 impl History {
@@ -98,7 +112,16 @@ impl History {
                     .dataplane
                     .routes()
                     .find(|it| it.destination() == old.destination());
-                let now = now.expect("a kept route is lost");
+                let Some(now) = now else {
+                    // Its rival may have other bounds, and may have lost too.
+                    let is_told = report.problems().iter().any(|it| {
+                        it.kind() == nftsvc::ProblemKind::Conflict
+                            && it.to_string().contains(&old.destination().to_string())
+                    });
+                    let is_range = old.destination().port() < old.destination().last_port();
+                    assert!(is_range && is_told, "a kept route is lost: {old:?}");
+                    continue;
+                };
                 if now.service() == old.service() {
                     assert_eq!(view(now), view(old), "a kept route has changed");
                     let within = |outer: &[IpNet], net| outer.iter().any(|it| it.contains(net));
@@ -145,9 +168,14 @@ impl History {
     pub(super) fn check_state(&mut self, generator: &mut Generator<'_>) {
         let (tables, compiled, kept) = (self.tables(), self.compiled(), self.kept());
         self.ledger.record(&tables);
+        self.clients.visit(tables.clone(), self.dataplane.routes());
         let held = kept.iter().flat_map(|id| &self.feed[id]);
         let held: BTreeSet<_> = held.map(Route::destination).collect();
-        let free = |route: &&Route| !held.contains(&route.destination());
+        let ranges = Vec::from_iter(held.iter().filter(|it| it.port() < it.last_port()));
+        let free = |route: &&Route| {
+            let to = route.destination();
+            !held.contains(&to) && !ranges.iter().any(|&&it| conflict(it, to))
+        };
         assert_eq!(
             views(self.dataplane.routes().filter(free)),
             views(compiled.routes().iter().filter(free))

@@ -97,7 +97,11 @@ fn add_element(table: &mut Table, generator: &mut Generator<'_>) {
         IpVersion::V6
     };
     let pod = world::address(version, generator.pick(&world::PODS));
-    let frontends = table.get(&SetId::<Key>::new("frontends"));
+    let tier = match generator.extra(3) {
+        true => generator.pick(&["range-1-", "range-16-", "address-"]),
+        false => "",
+    };
+    let frontends = table.get(&SetId::<Key>::new(format!("{tier}frontends")));
     let mut keys: Vec<_> = frontends
         .iter()
         .flat_map(|set| set.iter())
@@ -118,20 +122,61 @@ fn add_element(table: &mut Table, generator: &mut Generator<'_>) {
         "no-endpoints",
         "own-endpoint",
     ];
+    let more = ["host-ports", "own-source", "masquerade-pods"];
     let view = generator.pick(&["", "external-", "inside-", "outside-"]);
-    match generator.below(5) {
+    // Many sets are there only while they are in use.
+    fn insert<K: nftwire::Key>(table: &mut Table, name: String, key: K) {
+        if let Some(set) = table.get_mut(&SetId::<K>::new(name)) {
+            set.insert(key);
+        }
+    }
+    fn put<K: nftwire::Key, V: nftwire::MapValue>(
+        table: &mut Table,
+        name: String,
+        key: K,
+        value: V,
+    ) {
+        if let Some(map) = table.get_mut(&MapId::<K, V>::new(name)) {
+            map.insert(key, value);
+        }
+    }
+    let kinds = if generator.extra(2) { 10 } else { 5 };
+    match generator.below(kinds) {
         0 | 1 => {
-            let map = MapId::<_, (IpAddr, u16)>::new(format!("{view}backends"));
             let slot = generator.pick(&[0_u32, 1, 2, 7, 8, 5000]);
-            table[&map].insert((address, protocol, port, slot), (pod, 8080));
+            let (name, key) = (
+                format!("{tier}{view}backends"),
+                (address, protocol, port, slot),
+            );
+            put(table, name, key, (pod, 8080_u16));
         }
-        2 => {
-            let map = table.get_mut(&MapId::<Key, Verdict>::new(format!("{view}dispatch")));
-            map.into_iter()
-                .for_each(|map| _ = map.insert(key, Verdict::Drop));
+        2 => put(table, format!("{tier}{view}dispatch"), key, Verdict::Drop),
+        3 => insert(table, format!("{tier}{}", generator.pick(&sets)), key),
+        4 if generator.one_in(2) => insert(table, "hairpin".into(), (pod, pod)),
+        4 => insert(table, "cluster-ips".into(), pod),
+        5 => insert(table, format!("{tier}{}", generator.pick(&more)), key),
+        6 => {
+            let code = generator.pick(&[0_u32, 16, 1_000_016, 2_001_024]);
+            insert(
+                table,
+                format!("{tier}pickers"),
+                (address, protocol, port, code),
+            );
         }
-        3 => _ = table[&SetId::<Key>::new(generator.pick(&sets))].insert(key),
-        _ if generator.one_in(2) => _ = table[&SetId::new("hairpin")].insert((pod, pod)),
-        _ => _ = table[&SetId::new("cluster-ips")].insert(pod),
+        7 => {
+            let (first, last) = generator.pick(&world::RANGES);
+            insert(table, "ranges".into(), (address, protocol, first, last));
+        }
+        8 => put(table, "direct".into(), key, 16_u32),
+        _ => {
+            let names = table.sets().map(|set| set.name().to_owned());
+            let name = names.filter(|it| it.starts_with("seats-")).min();
+            put(
+                table,
+                name.unwrap_or("none".into()),
+                50_000_u32,
+                (pod, 8080_u16),
+            );
+        }
     }
 }

@@ -2,17 +2,20 @@
 
 mod affinity;
 mod checks;
+mod clients;
 mod edits;
+mod endpoints;
 mod leaks;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nftsvc::{Dataplane, Endpoint, ErrorKind, Frontend, Port, Report, Route, Service};
+use nftsvc::{Dataplane, ErrorKind, Frontend, Port, Report, Route, Service};
 use nftwire::memory::Ruleset;
 use nftwire::{Connection, Table};
 
 use self::affinity::Ledger;
 use self::checks::views;
+use self::clients::Clients;
 use crate::generate::{CROWD, Generator};
 use crate::meaning::is_valid;
 use crate::spec::{ConfigSpec, ServiceSpec};
@@ -39,6 +42,7 @@ pub fn run(kernel: Connection, memory: Option<Ruleset>, bytes: &[u8]) {
         feed: BTreeMap::new(),
         adopted: BTreeSet::new(),
         ledger: Ledger::default(),
+        clients: Clients::default(),
         log: Vec::new(),
     };
     for _ in 0..40 {
@@ -68,6 +72,7 @@ struct History {
     /// The Services whose routes in the feed were read from the kernel.
     adopted: BTreeSet<String>,
     ledger: Ledger,
+    clients: Clients,
     log: Vec<String>,
 }
 
@@ -143,6 +148,8 @@ impl History {
             (26, _) => self.fail(generator),
             (27, _) if generator.one_in(4) => self.upsert(generator.crowd()),
             (22..=24, _) => return self.edit(generator),
+            (28, Some(service)) => self.roll_out(service, generator),
+            (29 | 30, Some(service)) => self.edit_endpoints(service, generator),
             (25, _) => self.check_rest_after_commit(generator),
             _ => self.upsert(generator.service()),
         }
@@ -162,30 +169,6 @@ impl History {
         self.dataplane.remove(id);
         // To the checks, it is now a Service that has no ports.
         self.wishes.insert(shown(id), ServiceSpec::removed(id));
-    }
-
-    fn set_endpoints(&mut self, mut service: ServiceSpec, generator: &mut Generator<'_>) {
-        let endpoints = generator.endpoints();
-        let port = service.ports.first_mut();
-        let (protocol, number) = port
-            .as_ref()
-            .map_or((nftsvc::Protocol::Tcp, 80), |it| (it.protocol, it.number));
-        self.log
-            .push(format!("set_endpoints {:?} {endpoints:?}", service.id));
-        let result = self.dataplane.set_endpoints(
-            &service.id,
-            protocol,
-            number,
-            endpoints.iter().map(Endpoint::from),
-        );
-        match port {
-            Some(port) => port.endpoints = result.map(|()| endpoints).expect("a known port"),
-            None => assert_eq!(
-                result.map_err(|error| error.kind()),
-                Err(ErrorKind::UnknownPort)
-            ),
-        }
-        self.wishes.insert(shown(&service.id), service);
     }
 
     fn replace_all(&mut self) {
@@ -286,7 +269,7 @@ impl History {
                 "the repair"
             );
         } else {
-            self.ledger.forgive();
+            (self.ledger, self.clients) = Default::default();
         }
         self.restart_feed();
         self.check_state(generator);
@@ -303,8 +286,9 @@ impl History {
         tables.sort_by_key(Table::family);
         // On a real clock, these may expire between any two looks.
         for table in tables.iter_mut().filter(|_| self.memory.is_none()) {
-            for name in ["departed", "outside-departed"] {
-                table.set_mut(name).into_iter().for_each(|set| set.clear());
+            let names = table.sets().map(|set| set.name().to_owned());
+            for name in Vec::from_iter(names.filter(|it| it.ends_with("departed"))) {
+                table.set_mut(&name).into_iter().for_each(|set| set.clear());
             }
         }
         tables

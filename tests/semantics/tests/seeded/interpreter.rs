@@ -144,7 +144,7 @@ fn real_packets_go_where_the_interpreter_says_on_any_ruleset() {
         let (mut tables, services) = (kernel.ruleset().unwrap(), generator.services());
         for _ in 0..30 {
             let probe = wires.fresh(generator.probe(&services));
-            if probe.source.ip().is_loopback() {
+            if probe.destination.ip().is_loopback() || probe.protocol == nftsvc::Protocol::Any {
                 continue;
             }
             let outcomes = interpret(&tables, &probe);

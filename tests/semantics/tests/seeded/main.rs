@@ -8,13 +8,19 @@ mod readers;
 mod regressions;
 mod wires;
 
-/// Runs `case` on so many strings of random bytes. The variable `ROUNDS` multiplies the count.
+/// Runs `case` on so many strings of random bytes. The variable `ROUNDS` multiplies the count,
+/// `FIRST` is the seed to start from, and `FAILURES` says after how many to stop.
 fn each_seed(count: u64, length: usize, mut case: impl FnMut(&[u8])) {
     let rounds = std::env::var("ROUNDS").map_or(1, |text| text.parse().expect("a number"));
     let mut bytes = vec![0; length];
-    for seed in 0..count * rounds {
+    let first = std::env::var("FIRST").map_or(0, |text| text.parse().expect("a number"));
+    let seeds = (first..first + count * rounds).filter(|&seed| {
         fastrand::Rng::with_seed(seed).fill(&mut bytes);
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| case(&bytes)));
-        assert!(result.is_ok(), "seed {seed} fails");
-    }
+        result
+            .inspect_err(|_| eprintln!("seed {seed} fails"))
+            .is_err()
+    });
+    let most = std::env::var("FAILURES").map_or(1, |text| text.parse().expect("a number"));
+    assert_eq!(Vec::from_iter(seeds.take(most)), [0; 0], "these seeds fail");
 }

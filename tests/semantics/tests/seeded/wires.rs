@@ -69,6 +69,7 @@ impl Wires {
             ("ipv6/conf/all/forwarding", "1"),
             ("ipv4/conf/all/rp_filter", "0"),
             ("ipv4/conf/default/rp_filter", "0"),
+            ("ipv4/conf/all/route_localnet", "1"),
             ("ipv4/icmp_ratemask", "0"),
             ("ipv6/icmp/ratemask", "0"),
         ] {
@@ -227,6 +228,10 @@ fn read_transport(protocol: u8, from: IpAddr, to: IpAddr, bytes: &[u8]) -> Optio
     let port = |at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
     match (protocol, bytes) {
         (1, [3, ..]) | (58, [1, ..]) => Some(Seen::Refused),
+        (1, [8, ..]) | (58, [128, ..]) => Some(Seen::Arrived {
+            source: (from, port(4)).into(),
+            destination: (to, 0).into(),
+        }),
         (TCP, _) if bytes[13] != 2 => Some(Seen::Refused),
         (SCTP, _) if bytes[12] != 1 => None,
         (TCP | UDP | SCTP, _) => Some(Seen::Arrived {
@@ -250,6 +255,7 @@ fn packet(probe: &Probe) -> Vec<u8> {
             16,
         ),
         Protocol::Udp => (UDP, &[0, 8, 0, 0], 6),
+        Protocol::Any => (ICMP[usize::from(probe.source.is_ipv6())], &[], 2),
         _ => (
             SCTP,
             &[
@@ -260,8 +266,14 @@ fn packet(probe: &Probe) -> Vec<u8> {
     };
     let ports = [probe.source, probe.destination].map(|address| address.port().to_be_bytes());
     let mut body = [ports.as_flattened(), rest].concat();
+    if probe.protocol == Protocol::Any {
+        // A ping has the source port as its id.
+        let request = if probe.source.is_ipv4() { 8 } else { 128 };
+        body.splice(..0, [request, 0, 0, 0]);
+    }
     let length = body.len() as u8;
     let sum = match protocol {
+        1 => checksum(&body).to_vec(),
         SCTP => crc32c(&body).to_le_bytes().to_vec(),
         _ => checksum(&[&addresses, &[0, protocol, 0, length][..], &body].concat()).to_vec(),
     };

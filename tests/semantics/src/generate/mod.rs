@@ -2,14 +2,18 @@
 //!
 //! Zeros, which is also what follows the last byte, always give the plainest choice.
 
+mod extras;
+
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use arbitrary::Unstructured;
 use nftsvc::{
     Balancing, FrontendKind, IpNet, IpVersion, Masquerade, Pods, Policy, Protocol, Readiness,
+    SourceTranslation,
 };
 
+pub use self::extras::is_heavy;
 use crate::spec::{
     At, ConfigSpec, EndpointSpec, FrontendSpec, NODE_NAME, Place, PortSpec, Probe, ServiceSpec,
 };
@@ -27,6 +31,7 @@ pub struct Generator<'a> {
     bytes: Unstructured<'a>,
     /// Most addresses of a case have one IP version, so that they meet.
     usual: IpVersion,
+    has_extras: bool,
 }
 
 impl<'a> Generator<'a> {
@@ -34,8 +39,10 @@ impl<'a> Generator<'a> {
         let mut generator = Self {
             bytes: Unstructured::new(bytes),
             usual: IpVersion::V4,
+            has_extras: false,
         };
-        generator.usual = generator.pick(&world::VERSIONS);
+        let kind = generator.below(4);
+        (generator.usual, generator.has_extras) = (world::VERSIONS[kind % 2], kind > 1);
         generator
     }
 
@@ -126,7 +133,8 @@ impl<'a> Generator<'a> {
                 true => self.pick(&[[-199, -99, -198], [200, 150, 300], [-101, 1, 99]]),
                 false => [-100, 0, 100],
             },
-            count_connections: self.one_in(4),
+            count_connections: self.one_in(4) || self.extra(3),
+            loopback_host_ports: self.extra(3),
         }
     }
 
@@ -179,8 +187,11 @@ impl<'a> Generator<'a> {
             balancing: self.balancing(),
             unreadable: self.one_in(32),
             ports: self.list(&[1, 1, 1, 1, 2, 2, 3, 0], Self::port),
+            ..ServiceSpec::removed("")
         };
-        if !self.one_in(8) {
+        self.vary_service(&mut service);
+        extras::lighten(&mut service);
+        if !self.one_in(8) && !self.extra(4) {
             service
                 .ports
                 .dedup_by_key(|port| (port.protocol, port.number));
@@ -197,6 +208,7 @@ impl<'a> Generator<'a> {
                 at: At::Address(world::address(self.usual, [10, 96, 16 + high, low])),
                 policy: Policy::Cluster,
                 sources: None,
+                translation: SourceTranslation::Automatic,
             }
         };
         let mut frontends: Vec<_> = (0..800).map(frontend).collect();
@@ -204,12 +216,14 @@ impl<'a> Generator<'a> {
         let port = PortSpec {
             protocol: Protocol::Tcp,
             number: 80,
+            last: 80,
             name: None,
             frontends,
             endpoints: self.list(&[1, 0, 4], |it| it.endpoint(false)),
         };
         ServiceSpec {
             ports: vec![port],
+            affinity: self.extra(2).then_some(Duration::from_secs(600)),
             ..ServiceSpec::removed(CROWD)
         }
     }
@@ -235,10 +249,13 @@ impl<'a> Generator<'a> {
         let mut port = PortSpec {
             protocol: self.pick(&PROTOCOLS),
             number,
+            last: number,
             name: self.pick(&[None, None, Some("http"), Some("dns"), Some("80/tcp")]),
             frontends: self.list(&[1, 2, 3, 4, 6, 0], Self::frontend),
             endpoints: self.endpoints(),
         };
+        self.vary_port(&mut port);
+        let number = port.number;
         if let (Some(frontend), Some(endpoint)) =
             (port.frontends.first(), port.endpoints.first_mut())
             && self.one_in(16)
@@ -254,6 +271,9 @@ impl<'a> Generator<'a> {
 
     fn frontend(&mut self) -> FrontendSpec {
         use FrontendKind::{ClusterIp, ExternalIp, LoadBalancer, NodePort};
+        if self.extra(5) {
+            return self.host_port();
+        }
         let kind = self.pick(&[ClusterIp, LoadBalancer, NodePort, ExternalIp]);
         let (at, guarded) = match kind {
             ClusterIp => (At::Address(self.address(&world::CLUSTER_IPS)), 32),
@@ -263,9 +283,14 @@ impl<'a> Generator<'a> {
         FrontendSpec {
             kind,
             at,
-            policy: self.pick(&[Policy::Cluster, Policy::Cluster, Policy::Local]),
+            policy: self.policy(),
             sources: self.one_in(guarded).then(|| self.ranges()),
+            translation: self.translation(),
         }
+    }
+
+    fn policy(&mut self) -> Policy {
+        self.pick(&[Policy::Cluster, Policy::Cluster, Policy::Local])
     }
 
     fn ranges(&mut self) -> Vec<IpNet> {
@@ -325,15 +350,25 @@ impl<'a> Generator<'a> {
             readiness: self.pick(&[
                 Ready, Ready, Ready, Ready, Ready, Draining, Draining, Lingering, Down,
             ]),
+            weight: 1,
+            is_backup: self.extra(6),
         }
     }
 
     /// Changes one thing, as most updates do.
     pub fn tweak(&mut self, service: &mut ServiceSpec) {
+        self.tweak_once(service);
+        extras::lighten(service);
+    }
+
+    fn tweak_once(&mut self, service: &mut ServiceSpec) {
         let place = self.below(service.ports.len());
         let Some(port) = service.ports.get_mut(place) else {
             return service.ports.push(self.port());
         };
+        if self.extra(3) {
+            return self.tweak_extra(service, place);
+        }
         let frontend = self.below(port.frontends.len());
         let endpoint = self.below(port.endpoints.len());
         match (
@@ -349,7 +384,11 @@ impl<'a> Generator<'a> {
             (6, Some(it), _) => it.policy = Policy::Local,
             (7 | 8, Some(it), _) => it.sources = (!self.one_in(3)).then(|| self.ranges()),
             (9, ..) => port.frontends.push(self.frontend()),
-            (10, ..) => port.number = self.port_number(&world::PORTS),
+            (10, ..) => {
+                let width = port.last.saturating_sub(port.number);
+                port.number = self.port_number(&world::PORTS);
+                port.last = port.number.saturating_add(width);
+            }
             (11, ..) => {
                 service.affinity = self
                     .pick(&[Some(600), Some(60), None])
@@ -371,6 +410,10 @@ impl<'a> Generator<'a> {
             .collect();
         let aim = aims.get(self.below(aims.len()));
         let (mut protocol, mut ip, mut number) = match aim {
+            Some(&(port, At::Address(ip))) if ip.is_unspecified() && self.has_extras => {
+                let ip = world::address(IpVersion::of(ip), self.pick(&world::BOUND));
+                (port.protocol, ip, port.number)
+            }
             Some(&(port, At::Address(ip))) => (port.protocol, ip, port.number),
             Some(&(port, At::NodePort(number))) => {
                 let pool = if self.one_in(2) {
@@ -382,6 +425,18 @@ impl<'a> Generator<'a> {
             }
             None => (Protocol::Tcp, self.address(&world::CLUSTER_IPS), 80),
         };
+        if let Some((port, _)) = aim.filter(|it| it.0.number < it.0.last) {
+            let width = port.last - port.number;
+            let within = self.below(usize::from(width) + 1) as u16;
+            let offsets = [0, width, within, within, width.wrapping_add(1), u16::MAX];
+            number = number.wrapping_add(self.pick(&offsets));
+        }
+        if protocol == Protocol::Any && !self.one_in(4) || self.extra(12) {
+            (protocol, number) = (self.pick(&PROTOCOLS), self.pick(&world::PORTS));
+        }
+        if self.extra(12) {
+            ip = self.address(&world::EXTERNAL_IPS);
+        }
         match self.below(16) {
             15 => protocol = self.pick(&PROTOCOLS),
             13 | 14 => ip = self.address(&world::CLUSTER_IPS),
@@ -403,16 +458,17 @@ impl<'a> Generator<'a> {
             .filter(routable)
             .filter(|&it| IpVersion::of(it) == version);
         let from = match (self.below(8), endpoint) {
-            _ if ip.is_loopback() => ip,
+            _ if ip.is_loopback() && !(ip.is_ipv4() && self.extra(4)) => ip,
             (7, Some(endpoint)) => endpoint,
             (5 | 6, _) => world::address(version, self.pick(&world::BOUND[..5])),
             (3 | 4, _) => world::address(version, self.pick(&world::PODS)),
             _ => world::address(version, self.pick(&world::CLIENTS)),
         };
+        let number = number.max(1) * u16::from(protocol != Protocol::Any);
         Probe {
             protocol,
             source: SocketAddr::new(from, 40_000 + self.below(256) as u16),
-            destination: SocketAddr::new(ip, number.max(1)),
+            destination: SocketAddr::new(ip, number),
             interface: (!world::is_bound(from)).then(|| self.pick(&world::INTERFACES)),
         }
     }
