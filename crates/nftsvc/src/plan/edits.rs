@@ -40,8 +40,9 @@ fn is_ready(endpoint: &Endpoint) -> bool {
 
 impl PortEdits {
     fn new(port: &mut Port) -> Self {
-        port.endpoints
-            .sort_unstable_by(|a, b| a.rank().cmp(&b.rank()));
+        // An entry that is down is as if it were not listed, and must not hide a repeat.
+        let key = |it: &Endpoint| (it.target, it.readiness == Readiness::Down);
+        (port.endpoints).sort_unstable_by(|a, b| (key(a), a.rank()).cmp(&(key(b), b.rank())));
         port.endpoints.dedup_by_key(|it| it.target);
         let mut edits = Self::default();
         for (position, endpoint) in port.endpoints.iter().enumerate() {

@@ -111,3 +111,18 @@ fn any_edits_end_as_one_compile_of_their_result() {
         }
     }
 }
+
+#[test]
+fn an_edit_keeps_an_endpoint_that_is_also_listed_as_down() {
+    let [twice, new] = [1, 2].map(|host| SocketAddr::from(([10, 244, 1, host], 80)));
+    let port = Port::tcp(80)
+        .frontend(Frontend::cluster_ip(vip(1)))
+        .endpoints([
+            Endpoint::local(twice).readiness(Readiness::Down),
+            Endpoint::remote(twice),
+        ]);
+    let mut dataplane = running([Service::new("web").port(port)]);
+    (dataplane.upsert_endpoint("web", Protocol::Tcp, 80, Endpoint::remote(new))).unwrap();
+    drop(commit(&mut dataplane));
+    assert_eq!(dataplane.routes().next().unwrap().endpoints(), [twice, new]);
+}
