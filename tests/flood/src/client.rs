@@ -5,14 +5,14 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use flood::cluster::{self, PORT, SERVICES, TARGET_PORTS};
+use flood::cluster::{self, PORT, RANGE_PORTS, SERVICES, TARGET_PORTS};
 use flood::judge::Probe;
 use socket2::{SockRef, Socket, Type};
 use testkit::net::{self, Network, Outcome, Transport};
 
 pub struct Client<'a> {
     network: &'a Network,
-    endpoints: [TcpListener; 2],
+    endpoints: [TcpListener; 3],
     /// Where an untranslated connection ends up, by port.
     bystanders: HashMap<u16, TcpListener>,
     last_ports: HashMap<(IpAddr, SocketAddr), u16>,
@@ -30,13 +30,19 @@ impl<'a> Client<'a> {
             listener
         };
         let node_ports = (0..SERVICES)
-            .map(cluster::node_port)
+            .flat_map(|it| [cluster::node_port(it), cluster::host_port(it)])
             .map(|port| (port, listen(port)));
         Self {
             network,
-            endpoints: network.pods.run(|| TARGET_PORTS.map(listen)),
+            endpoints: network
+                .pods
+                .run(|| [TARGET_PORTS[0], TARGET_PORTS[1], RANGE_PORTS[0]].map(listen)),
             bystanders: node_ports
-                .chain([(PORT, network.outside.run(|| listen(PORT)))])
+                .chain(
+                    network
+                        .outside
+                        .run(|| [PORT, RANGE_PORTS[0], RANGE_PORTS[1]].map(|it| (it, listen(it)))),
+                )
                 .collect(),
             last_ports: HashMap::new(),
         }

@@ -1,12 +1,13 @@
 //! The Services under test. Every address exists in both IP versions, numbered 0 and 1.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nftsvc::{
-    Config, Dataplane, Endpoint, Frontend, IpNet, Masquerade, Node, Pods, Policy, Port, Protocol,
-    Service, Sources,
+    Config, Dataplane, Endpoint, Frontend, IpNet, IpVersion, Masquerade, Node, Pods, Policy, Port,
+    Protocol, Service, SourceTranslation, Sources,
 };
 use testkit::net::{NODE, PODS, Transport};
 
@@ -18,6 +19,10 @@ pub const BALANCERS: u8 = 16;
 pub const PORT: u16 = 80;
 /// The ports of the endpoints.
 pub const TARGET_PORTS: [u16; 2] = [8080, 8081];
+/// A range of ports, which is one aligned block and two single ports. Its endpoints keep them.
+pub const RANGE: RangeInclusive<u16> = 8064..=8081;
+/// One port of each of those two kinds.
+pub const RANGE_PORTS: [u16; 2] = [8079, 8081];
 /// Source ranges of four prefix lengths. Outside clients of group 3, and the node, are in none.
 pub const RANGES: [[&str; 2]; 4] = [
     ["198.18.0.0/24", "2001:db8::/48"],
@@ -43,6 +48,37 @@ pub struct Spec {
     pub ranges: Option<Vec<usize>>,
     /// ClientIP affinity, which never times out during a run.
     pub affinity: bool,
+    /// Whether the endpoints have [weights](Self::weight).
+    pub weighted: bool,
+    /// For all of its frontends.
+    pub translation: Translation,
+    /// A second port, on all of the node's addresses, with the load balancer's policy and ranges.
+    pub host_port: bool,
+    /// A third: [`RANGE`] on a load balancer of its own, with the same.
+    pub port_range: bool,
+}
+
+/// Which source the endpoints see.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Translation {
+    /// As the kind of frontend and the policy have it.
+    #[default]
+    Automatic,
+    /// The client's.
+    Keep,
+    /// The node's.
+    Masquerade,
+    /// The node's for the clients in this one of the [`RANGES`].
+    From(usize),
+    /// The [`source_address`].
+    Address,
+}
+
+impl Spec {
+    /// Some are 0.
+    pub fn weight(&self, host: u8) -> u16 {
+        if self.weighted { (host % 5).into() } else { 1 }
+    }
 }
 
 /// The whole cluster at one moment.
@@ -85,13 +121,15 @@ impl State {
                 (old, new) if old == new => {}
                 (_, None) => dataplane.remove(&id(number)),
                 (Some(old), Some(new))
-                    if *new
-                        == (Spec {
-                            endpoints: new.endpoints.clone(),
-                            ..old.clone()
-                        }) =>
+                    if !new.host_port
+                        && !new.port_range
+                        && *new
+                            == (Spec {
+                                endpoints: new.endpoints.clone(),
+                                ..old.clone()
+                            }) =>
                 {
-                    let endpoints = endpoints(number, new);
+                    let endpoints = endpoints(number, new, None);
                     let set =
                         dataplane.set_endpoints(&id(number), protocol(number), PORT, endpoints);
                     set.expect("a known port");
@@ -142,6 +180,21 @@ pub fn node_port(number: u8) -> u16 {
     30_000 + u16::from(number)
 }
 
+/// The host port of a Service.
+pub fn host_port(number: u8) -> u16 {
+    31_000 + u16::from(number)
+}
+
+/// The address at which a Service has its range of ports.
+pub fn range_address(version: usize, number: u8) -> IpAddr {
+    address(version, ([192, 0], [0xfd00, 0x192]), 3, number + 1)
+}
+
+/// What endpoints see under [`Translation::Address`].
+pub fn source_address(version: usize) -> IpAddr {
+    address(version, ([192, 0], [0xfd00, 0x192]), 4, 1)
+}
+
 /// A load-balancer address.
 pub fn balancer(version: usize, balancer: u8) -> IpAddr {
     address(version, ([192, 0], [0xfd00, 0x192]), 2, balancer + 1)
@@ -187,14 +240,18 @@ fn protocol(number: u8) -> Protocol {
     }
 }
 
-fn endpoints(number: u8, spec: &Spec) -> impl Iterator<Item = Endpoint> {
+fn endpoints(number: u8, spec: &Spec, port: Option<u16>) -> impl Iterator<Item = Endpoint> {
     spec.endpoints.iter().flat_map(move |&host| {
         let place = if is_local(host) {
             Endpoint::local
         } else {
             Endpoint::remote
         };
-        [0, 1].map(|version| place(endpoint(version, number, host)))
+        [0, 1].map(|version| {
+            let mut address = endpoint(version, number, host);
+            address.set_port(port.unwrap_or(address.port()));
+            place(address).weight(spec.weight(host))
+        })
     })
 }
 
@@ -210,19 +267,49 @@ fn service(number: u8, spec: &Spec) -> Service {
     let sources = spec.ranges.as_ref().map_or_else(Sources::any, |ranges| {
         Sources::only(ranges.iter().flat_map(|&range| RANGES[range].map(network)))
     });
-    let frontends = [0, 1].into_iter().flat_map(|version| {
-        let balancer = Frontend::load_balancer(balancer(version, spec.balancer));
-        let cluster_ip = Frontend::cluster_ip(cluster_ip(version, number));
-        [
-            cluster_ip.policy(internal),
-            balancer.policy(external).sources(sources.clone()),
-        ]
-    });
+    let translated = |frontend: Frontend, version| {
+        frontend.source_translation(match spec.translation {
+            Translation::Automatic => SourceTranslation::Automatic,
+            Translation::Keep => SourceTranslation::Keep,
+            Translation::Masquerade => SourceTranslation::Masquerade,
+            Translation::From(it) => {
+                SourceTranslation::MasqueradeFrom(RANGES[it].map(network).into())
+            }
+            Translation::Address => SourceTranslation::Address(source_address(version)),
+        })
+    };
+    let guarded = |frontend: &dyn Fn(usize) -> Frontend| {
+        [0, 1].map(|it| {
+            translated(frontend(it), it)
+                .policy(external)
+                .sources(sources.clone())
+        })
+    };
+    let cluster_ips = [0, 1].map(|it| translated(Frontend::cluster_ip(cluster_ip(it, number)), it));
     let port = Port::new(protocol(number), PORT)
-        .frontends(frontends)
-        .frontend(Frontend::node_port(node_port(number)).policy(external))
-        .endpoints(endpoints(number, spec));
-    let service = Service::new(id(number)).port(port);
+        .frontends(cluster_ips.map(|it| it.policy(internal)))
+        .frontends(guarded(&|it| {
+            Frontend::load_balancer(balancer(it, spec.balancer))
+        }))
+        .frontend(translated(Frontend::node_port(node_port(number)), 0).policy(external))
+        .endpoints(endpoints(number, spec, None));
+    let everywhere = [IpVersion::V4, IpVersion::V6].map(IpVersion::unspecified);
+    let on_host = spec.host_port.then(|| {
+        Port::new(protocol(number), host_port(number))
+            .frontends(guarded(&|it| Frontend::host_port(everywhere[it])))
+            .endpoints(endpoints(number, spec, None))
+    });
+    let range = spec.port_range.then(|| {
+        Port::range(protocol(number), RANGE)
+            .frontends(guarded(&|it| {
+                Frontend::load_balancer(range_address(it, number))
+            }))
+            .endpoints(endpoints(number, spec, Some(*RANGE.start())))
+    });
+    let service = Service::new(id(number))
+        .port(port)
+        .ports(on_host)
+        .ports(range);
     if spec.affinity {
         service.affinity(Duration::from_secs(86_400))
     } else {

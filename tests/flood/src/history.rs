@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::cluster::{BALANCERS, RANGES, SERVICES, Spec, State};
+use crate::cluster::{BALANCERS, RANGES, SERVICES, Spec, State, Translation};
 
 /// Endpoints have host numbers from 1 to this.
 pub const HOSTS: u8 = 40;
@@ -28,6 +28,14 @@ pub enum Kind {
     Ranges,
     /// Affinity is turned on or off.
     Affinity,
+    /// Weights are turned on or off.
+    Weights,
+    /// The source translation changes.
+    Translation,
+    /// A host port comes or goes.
+    HostPort,
+    /// A range of ports comes or goes.
+    PortRange,
     /// Everything about a Service changes at once.
     Rewrite,
     /// The idle Services come or go, so the sized sets are replaced.
@@ -35,16 +43,20 @@ pub enum Kind {
 }
 
 /// How often each kind occurs in a hundred changes.
-const SHARES: [(Kind, usize); 11] = [
-    (Kind::Replace, 17),
-    (Kind::Step, 14),
-    (Kind::Scale, 10),
-    (Kind::Presence, 12),
-    (Kind::HandOver, 10),
-    (Kind::ExternalPolicy, 10),
+const SHARES: [(Kind, usize); 15] = [
+    (Kind::Replace, 14),
+    (Kind::Step, 11),
+    (Kind::Scale, 8),
+    (Kind::Presence, 11),
+    (Kind::HandOver, 9),
+    (Kind::ExternalPolicy, 9),
     (Kind::InternalPolicy, 4),
-    (Kind::Ranges, 10),
-    (Kind::Affinity, 6),
+    (Kind::Ranges, 8),
+    (Kind::Affinity, 5),
+    (Kind::Weights, 4),
+    (Kind::Translation, 4),
+    (Kind::HostPort, 3),
+    (Kind::PortRange, 3),
     (Kind::Rewrite, 5),
     (Kind::Resize, 2),
 ];
@@ -130,6 +142,14 @@ fn change(rng: &mut Rng, state: &State, kind: Kind, number: u8) -> State {
             }
         }
         Kind::Affinity => new.affinity ^= true,
+        Kind::Weights => new.weighted ^= true,
+        Kind::Translation => {
+            while state.get(number) == Some(&new) {
+                new.translation = translation(rng);
+            }
+        }
+        Kind::HostPort => new.host_port ^= true,
+        Kind::PortRange => new.port_range ^= true,
         Kind::Rewrite => new = spec(rng),
         Kind::Resize => {
             let mut state = state.clone();
@@ -151,6 +171,20 @@ fn spec(rng: &mut Rng) -> Spec {
         external_local: rng.bool(),
         ranges: ranges(rng),
         affinity: rng.u8(..4) == 0,
+        weighted: rng.u8(..4) == 0,
+        translation: translation(rng),
+        host_port: rng.bool(),
+        port_range: rng.bool(),
+    }
+}
+
+fn translation(rng: &mut Rng) -> Translation {
+    match rng.u8(..12) {
+        0 => Translation::Keep,
+        1 => Translation::Masquerade,
+        2 => Translation::From(rng.usize(..RANGES.len())),
+        3 => Translation::Address,
+        _ => Translation::Automatic,
     }
 }
 

@@ -61,6 +61,7 @@ impl Tally {
             ("  during a change", self.overlapping),
             ("  during their own Service's", self.overlapping_own),
             ("SYNs sent again", count(Verdict::Retry)),
+            ("in a known window", count(Verdict::InWindow)),
             ("lost", count(Verdict::Lost)),
             ("misrouted", count(Verdict::Misrouted)),
             ("moved despite affinity", count(Verdict::Unstuck)),

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use flood::cluster::{self, SERVICES, State};
+use flood::cluster::{self, RANGE_PORTS, SERVICES, State};
 use flood::history::{History, Kind};
 use flood::judge::{Affinities, Probe, Target, Verdict};
 use testkit::net::{NODE, Network};
@@ -37,6 +37,8 @@ pub fn run(options: &Options, history: &History, network: &Network, progress: &P
                 verdict = Verdict::Unstuck;
             } else if verdict == Verdict::Retry && tries == MOST_TRIES {
                 verdict = Verdict::Lost;
+            } else if verdict == Verdict::WronglyMasqueraded && probe.is_in_window(states) {
+                verdict = Verdict::InWindow;
             }
             tally.judged(verdict, || {
                 let (changes, to) = (&history.changes[first..last], probe.destination());
@@ -74,9 +76,11 @@ fn aim(rng: &mut Rng, history: &History, progress: &Progress) -> Probe {
 
 fn probe(rng: &mut Rng, state: &State, number: u8) -> Probe {
     let (spec, version) = (state.get(number), rng.usize(..2));
-    let target = match (rng.u8(..4), spec) {
+    let target = match (rng.u8(..6), spec) {
         (0, _) => Target::NodePort(number),
         (1 | 2, Some(spec)) => Target::Balancer(spec.balancer, cluster::transport(number)),
+        (3, _) => Target::HostPort(number),
+        (4, _) => Target::Range(number, RANGE_PORTS[rng.usize(..2)]),
         _ => Target::ClusterIp(number),
     };
     let member = spec.and_then(|spec| rng.choice(&spec.endpoints).copied());

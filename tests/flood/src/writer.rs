@@ -20,6 +20,10 @@ pub enum Defect {
     NoLocalPolicy,
     /// Ignore source ranges
     NoRanges,
+    /// Ignore weights
+    NoWeights,
+    /// Ignore the Services' own source translation
+    NoTranslation,
     /// Delete the tables at each start
     NoAdoption,
 }
@@ -132,6 +136,8 @@ fn distort(mut state: State, defect: Option<Defect>) -> State {
             Some(Defect::StrayEndpoint) => spec.endpoints.push(u8::MAX),
             Some(Defect::NoLocalPolicy) => spec.external_local = false,
             Some(Defect::NoRanges) => spec.ranges = None,
+            Some(Defect::NoWeights) => spec.weighted = false,
+            Some(Defect::NoTranslation) => spec.translation = cluster::Translation::Automatic,
             Some(Defect::NoAdoption) | None => {}
         }
     }

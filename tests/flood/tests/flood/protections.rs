@@ -263,6 +263,34 @@ fn stable_affinity_chains_keep_a_client_while_an_endpoint_arrives() {
 }
 
 #[test]
+fn a_seat_stays_vacant_in_a_commit_that_changes_the_policy() {
+    let after = Spec {
+        affinity: true,
+        ..local(&[5])
+    };
+    let recording = record(0, &[sticky(&[REMOTE]), after].map(only));
+    let probe = Probe {
+        client: cluster::pod(0, 1),
+        target: BALANCER,
+    };
+    protects(
+        recording,
+        probe,
+        Verdict::WronglyMasqueraded,
+        |phase, table| {
+            let maps = table
+                .sets
+                .iter_mut()
+                .filter(|it| it.0.starts_with("seats-"));
+            for (_, map) in maps.filter(|_| phase == 2) {
+                let (_, newcomer) = map.elements[0].split_once(" : ").unwrap();
+                map.elements.push(format!("1 : {newcomer}"));
+            }
+        },
+    );
+}
+
+#[test]
 fn an_arriving_cluster_ip_does_not_refuse_its_own_port() {
     for version in 0..2 {
         let recording = record(version, &[State::default(), only(open(&[LOCAL]))]);

@@ -21,6 +21,8 @@ use crate::listing::{Listing, Set};
 
 const FAMILIES: [&str; 2] = ["ip", "ip6"];
 const TICK: &str = "ct mark set ct mark map @steps";
+/// Packets fill it, so it has no copies, and is there in every generation.
+const NOTED: &str = "hostport-ips";
 const FIRST_PORT: u16 = 10_000;
 
 /// How many lookups are left in each phase but the last.
@@ -91,10 +93,11 @@ impl Recording {
     fn varies(&self, name: &str) -> bool {
         let first = self.phases[0].sets.get(name);
         first.is_some_and(|set| set.declaration.contains("verdict"))
-            || self
-                .phases
-                .iter()
-                .any(|phase| phase.sets.get(name) != first)
+            || name != NOTED
+                && self
+                    .phases
+                    .iter()
+                    .any(|phase| phase.sets.get(name) != first)
     }
 
     fn is_step(&self, rule: &str) -> bool {
@@ -143,9 +146,11 @@ impl Recording {
     }
 
     fn sets(&self) -> String {
-        let mut text = String::new();
+        let noted = self.phases.iter().find_map(|it| it.sets.get(NOTED));
+        let noted = noted.map(|it| format!("set {NOTED} {{\n{}\n}}\n", it.declaration));
+        let mut text = noted.unwrap_or_default();
         for (generation, listing) in self.generations() {
-            for name in listing.sets.keys() {
+            for name in listing.sets.keys().filter(|it| *it != NOTED) {
                 let copies = (generation..self.phases.len())
                     .filter(|&phase| phase == 0 || self.varies(name));
                 for phase in copies {

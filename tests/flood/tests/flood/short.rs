@@ -41,6 +41,8 @@ fn the_judge_finds_each_planted_defect() {
         ("stray-endpoint", "misrouted"),
         ("no-local-policy", "wrongly masqueraded"),
         ("no-ranges", "let past a firewall"),
+        ("no-weights", "misrouted"),
+        ("no-translation", "wrongly masqueraded"),
         ("no-adoption", "moved despite affinity"),
     ] {
         let (status, counts) = flood(&format!(
