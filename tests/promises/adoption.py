@@ -1,11 +1,12 @@
 """What a release left in the kernel is taken over whole, under traffic."""
 
+import asyncio
 import json
 import socket
 import struct
 from pathlib import Path
 
-from cases.node import Node
+from cases.node import PATHS, Node
 from clients import LOCALHOST, Clients
 from netlab import Json
 from rig import REMOTE_PODS, Release, explain, our_program, program_node, socket_lb_flags, status, walk
@@ -24,6 +25,7 @@ async def state_is_adopted(release: Release, node: Node, command: str, masquerad
         before = await _view(node, release.program)
         _assert_kept(before, await _view(node, ours))
         layouts, generation, maps = await _layouts(node), _generation(node), _pinned_maps()
+        learnt = await _learnt(node)
         assert bool(maps) == bool(node.traffic.cgroup)
         assert not daemon or await daemon.stop() == 0
         # A lease is the one thing that a daemon writes with nothing to change, so it first runs without.
@@ -35,6 +37,9 @@ async def state_is_adopted(release: Release, node: Node, command: str, masquerad
             await program_node(node, ours, command, *flags)
 
     _assert_kept(before, await _view(node, ours))
+    kept = await _learnt(node)
+    lost = [key for key, count in learnt.items() if kept.get(key, -1) < count]
+    assert not lost, f"affinity entries or counters were lost: {lost[:20]}"
     assert await _connections(node, "default/dormant") == clients.opened["vip12"]
     assert await _connections(node, "default/sticky") == clients.opened["vip11"]
     assert await clients.crowd("vip12") == dormant, "clients lost their affinity"
@@ -54,6 +59,44 @@ async def state_is_adopted(release: Release, node: Node, command: str, masquerad
     await node.reaches("exta", "lb1:80", "r2:8080/masq")
     for old, new in zip(dormant, await clients.crowd("vip12"), strict=True):
         assert new.endswith("/masq") and (new != old) == (old == dormant[0]), f"{old} became {new} as {leaver} left"
+
+
+async def newer_layout_is_refused(release: Release, node: Node) -> None:
+    """The release neither undoes nor misreads a layout that it does not know, and says how to go back."""
+    daemon = await program_node(node, release.program, "run")
+    assert daemon
+    old = await _layouts(node)
+    async with Clients(node).undisturbed():
+        # In a rolling upgrade the old daemon is still there.
+        await program_node(node, our_program(), "apply")
+        new, generation = await _layouts(node), _generation(node)
+        if new == old:
+            return
+        cause = f"has layout version {new[0]}, and this release knows only {old[0]}"
+        await daemon.says(cause)
+        await daemon.stop()
+        config = f"--config={node.config()}"
+        for words in (["status"], ["apply", config, "-f-"], ["run", config], ["cleanup"]):
+            objects = json.dumps({"kind": "List", "items": await asyncio.to_thread(node.cluster.api.dump)})
+            result = await asyncio.to_thread(node.space.run, str(release.program), *words, stdin=objects)
+            assert result.returncode and cause in result.stderr and "--rebuild" in result.stderr, result
+        assert _generation(node) == generation, "the release wrote to tables that it does not know"
+
+    await program_node(node, release.program, "apply", "--rebuild")
+    assert await _layouts(node) == old
+    for path in PATHS:
+        await node.reaches(*path)
+
+
+async def _learnt(node: Node) -> dict[str, int]:
+    """What packets left in the tables: each affinity entry, and each counter with its value."""
+    found = {}
+    for family in ("ip", "ip6"):
+        for name in ("affinity", "frontend-counts", "endpoint-counts"):
+            listing = json.loads(await node.run("nft", "--json", "list", "set", family, "nftsvc", name))
+            for element in listing["nftables"][-1]["set"]["elem"]:
+                found[f"{name} {_plain(element)}"] = element["elem"].get("counter", {}).get("packets", 0)
+    return found
 
 
 async def _view(node: Node, program: Path) -> dict[str, object]:
