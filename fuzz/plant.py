@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Plants faults in a copy of the compiler, and fails unless the seeded fuzz targets catch every one."""
+"""Plants faults in a copy of the compiler, and fails unless the seeded fuzz targets catch every one.
+
+With words as arguments, only the faults whose names contain one of them are tried.
+"""
 
 import os
 import re
@@ -15,14 +18,14 @@ TARGETS = {"packets": "compiled_tables_do_what", "histories": "histories_in_memo
 # The fault: its file, the right «expression» in its context, and the wrong one.
 FAULTS = {
     "A Local policy takes remote endpoints": ("plan/selection.rs", "|| «endpoint.is_local()»", "true"),
-    "Draining endpoints never serve": ("plan/selection.rs", "«in_reach(Readiness::Draining)»", "Endpoints::new()"),
+    "Draining endpoints never serve": ("plan/selection.rs", "it.readiness <= «Readiness::Draining»", "Readiness::Ready"),
     "Incomplete hints count": ("plan/selection.rs", "«hints(endpoint).is_empty()»", "false"),
     "A single endpoint can be missed": ("layout/pickers.rs", "(«1»..=LADDER)", "2"),
     "The ninth endpoint gets nothing": ("layout/pickers.rs", "if slots > «LADDER» =>", "LADDER + 1"),
     "Affinity draws unevenly": ("layout/affinity.rs", "numgen::random(«left»)", "count"),
     "The mark bit stays set": ("layout/masquerade.rs", "xor(«1 << bit»)", "0"),
     "A hairpin is not masqueraded": ("layout/masquerade.rs", "translated = Rule::new().when(ct::STATUS.any_of(«CtStatus::DNAT»))", "CtStatus::SNAT"),
-    "Source ranges are one bit too wide": ("layout/terms.rs", "original_saddr().and(«it.netmask()»)", "it.supernet().unwrap_or(it).netmask()"),
+    "Source ranges are one bit too wide": ("layout/terms.rs", "source.and(«it.netmask()»)", "it.supernet().unwrap_or(it).netmask()"),
     "An external IP takes a cluster IP": ("plan/claims.rs", "«*other < claim»", "other.1 < claim.1"),
     "A conflict's loser never takes over": (
         "plan/claims.rs",
@@ -31,10 +34,20 @@ FAULTS = {
     ),
     "A shared element goes too early": ("layout/shape.rs", "|| «before + more == 0»", "*more < 0"),
     "A replaced endpoint is not written": ("layout/elements.rs", "«except.next() != Some(it.1)»", "except.next().is_none()"),
-    "A change forgets affinity": ("layout/placement.rs", "known = «self.ids.get(&key).or_else(|| earlier.ids.get(&key))»", "None"),
-    "A restart reuses affinity ids": ("layout/v1.rs", "«state.and_then(|it| it.get(&1))»", "None"),
+    "A change forgets affinity": ("layout/placement.rs", "known = «seats::restored(self.seats(port), earlier.seats(port))»", "Vec::new()"),
+    "A restart reuses affinity ids": ("layout/decode/mod.rs", "«last_id.unwrap_or(0)»", "0"),
+    "A vacant seat keeps its clients": ("layout/affinity.rs", "vacant: «seats.iter().filter(is_vacant).map(|it| it.id).collect()»", "Vec::new()"),
     "A change of the node is ignored": ("compiler/stage.rs", "«self.planner.desired.touch_all(self.committed.routes.keys())»", "()"),
-    "The feed leaves out a change of hairpins": ("plan/route.rs", "«(were_read || it.was_adopted)»", "true"),
+    "The feed leaves out a change of hairpins": ("plan/change.rs", "«(were_read || it.was_adopted)»", "true"),
+    "Backups serve at once": ("plan/selection.rs", "(it.readiness, «it.is_backup»)", "false"),
+    "Weights are ignored": ("plan/pools.rs", "«weights().map_or(Choice::Random, Choice::Weighted)»", "Choice::Random"),
+    "A range beats a port": ("layout/keys.rs", "(«tier != Tier::Port», tier == Tier::Address", "tier == Tier::Port"),
+    "A shifted range has one port": ("layout/tier.rs", "port.saturating_add(«self.offset»)", "0"),
+    "Overlapping ranges are no conflict": ("plan/claims.rs", "«self.losers == 0 && !to.is_range()»", "self.losers == 0"),
+    "A host port spares pods": ("plan/masquerade.rs", "own.masquerades_pods = «true»", "false"),
+    "A restart forgets source addresses": ("layout/decode/mod.rs", "«AddressMap::sources(piece.lookup()).get(self.table, piece.slot(0))»", "None"),
+    "A node port claims a range's packets": ("layout/arrival.rs", "«shape.optional.iter().any(is_wide)»", "false"),
+    "A draining endpoint loses its counter": ("plan/pools.rs", "if «inputs.config.count_connections»", "false"),
 }  # fmt: skip
 
 SWITCH = """
@@ -87,6 +100,8 @@ def main() -> None:
     print("| Fault | Caught by |\n| --- | --- |")
     missed = False
     for number, name in enumerate(FAULTS):
+        if not any(word in name for word in sys.argv[1:] or [""]):
+            continue
         catch = first_catch(number)
         missed |= catch is None
         print(f"| {name} | {catch or 'MISSED'} |", flush=True)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
-use nftsvc::Route;
+use nftsvc::{Protocol, Route};
 use nftwire::{AnySet, Family, SetId, Table};
 
 use super::affinity::{seat, seated};
@@ -33,15 +33,18 @@ impl Clients {
         }
         let is_small = |it: &&Route| it.affinity().is_some() && it.shares().len() < 40;
         let mut destinations = Vec::from_iter(routes.filter(is_small).map(Route::destination));
+        destinations.retain(|it| it.address().is_none_or(|ip| !ip.is_loopback()));
         destinations.sort_unstable();
         for to in destinations.into_iter().take(3) {
             let address = |octets| world::address(to.version(), octets);
             for from in [world::CLIENTS[0], world::PODS[0]] {
                 let ip = to.address().unwrap_or(address(world::PRIMARY));
                 let probe = Probe {
-                    protocol: to.protocol(),
+                    protocol: Some(to.protocol())
+                        .filter(|it| *it != Protocol::Any)
+                        .unwrap_or(Protocol::Udp),
                     source: (address(from), 40_000).into(),
-                    destination: SocketAddr::new(ip, to.last_port()),
+                    destination: SocketAddr::new(ip, to.last_port().max(1)),
                     interface: Some("eth0"),
                 };
                 self.send(&mut tables, &probe);

@@ -7,7 +7,7 @@ use semantics::generate::Generator;
 use semantics::packets::{describe, interpret};
 
 use crate::each_seed;
-use crate::wires::Wires;
+use crate::wires::{Wires, may_drop};
 
 const CONDITIONS: &[&str] = &[
     "ip saddr 198.51.100.0/25",
@@ -148,7 +148,7 @@ fn real_packets_go_where_the_interpreter_says_on_any_ruleset() {
                 continue;
             }
             let outcomes = interpret(&tables, &probe);
-            let seen = wires.send(&probe, &outcomes);
+            let seen = wires.send(&probe, may_drop(&outcomes));
             let found: Vec<_> = outcomes.iter().map(describe).collect();
             let outcome = outcomes.iter().find(|outcome| seen.is(outcome, &probe));
             let outcome = outcome

@@ -1,9 +1,10 @@
 use nftwire::{Connection, Transaction};
 use semantics::generate::Generator;
+use semantics::meaning::{Meaning, meaning};
 use semantics::packets::{self, Judge, describe};
 
 use crate::each_seed;
-use crate::wires::Wires;
+use crate::wires::{Wires, may_drop};
 
 #[test]
 fn compiled_tables_do_what_their_services_mean() {
@@ -11,6 +12,7 @@ fn compiled_tables_do_what_their_services_mean() {
 }
 
 /// The judge holds the interpreter's outcomes to the meaning, and the real one must be among them.
+/// A packet that the interpreter cannot follow is held to the meaning itself.
 #[test]
 fn real_packets_do_what_the_interpreter_and_the_meaning_say() {
     let mut wires = Wires::new();
@@ -30,8 +32,19 @@ fn real_packets_do_what_the_interpreter_and_the_meaning_say() {
         let mut judge = Judge::new(&config, &services, tables);
         for _ in 0..40 {
             let probe = wires.fresh(generator.probe(&services));
+            if !judge.can_follow(&probe) {
+                let expected = meaning(&config, &services, &probe);
+                // The judge would not know of the entry that it leaves.
+                if !matches!(&expected, Meaning::Served(it) if it.affinity.is_some()) {
+                    let seen = wires.send(&probe, expected == Meaning::Dropped);
+                    assert!(
+                        seen.means(&expected, &probe),
+                        "{probe:?}\n{seen:?} is not {expected:?}\n{config:?}\n{services:?}"
+                    );
+                }
+            }
             judge.check(&probe, |outcomes| {
-                let seen = wires.send(&probe, outcomes);
+                let seen = wires.send(&probe, may_drop(outcomes));
                 outcomes
                     .iter()
                     .position(|outcome| seen.is(outcome, &probe))

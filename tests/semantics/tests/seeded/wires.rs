@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use nftsvc::Protocol;
 use nftwire::eval::{Fate, Outcome};
+use semantics::meaning::{Meaning, Source};
 use semantics::spec::Probe;
 use semantics::world::{self, VERSIONS};
 use socket2::{Domain, Socket, Type};
@@ -49,6 +50,38 @@ impl Seen {
             _ => false,
         }
     }
+
+    pub fn means(self, expected: &Meaning, probe: &Probe) -> bool {
+        match (self, expected) {
+            (
+                Self::Arrived {
+                    source,
+                    destination,
+                },
+                Meaning::Untouched,
+            ) => (source, destination) == (probe.source, probe.destination),
+            (
+                Self::Arrived {
+                    source,
+                    destination,
+                },
+                Meaning::Served(served),
+            ) => {
+                (served.endpoints.get(&destination)).is_some_and(|share| match share.source {
+                    Source::Address(ip) => source.ip() == ip,
+                    // A ping keeps its id, and the node may masquerade to the address that it had.
+                    Source::Node => source != probe.source || probe.interface.is_none(),
+                    Source::Either => true,
+                })
+            }
+            (Self::Refused, Meaning::Refused) | (Self::Nothing, Meaning::Dropped) => true,
+            _ => false,
+        }
+    }
+}
+
+pub fn may_drop(outcomes: &[Outcome]) -> bool {
+    outcomes.iter().any(|it| it.fate() == Fate::Dropped)
 }
 
 pub struct Wires {
@@ -134,8 +167,8 @@ impl Wires {
     }
 
     /// The kernel is all but always done when the write returns, so silence is waited out only if
-    /// none of the `expected` outcomes is a drop.
-    pub fn send(&mut self, probe: &Probe, expected: &[Outcome]) -> Seen {
+    /// the packet cannot be dropped.
+    pub fn send(&mut self, probe: &Probe, may_be_silent: bool) -> Seen {
         let packet = packet(probe);
         match world::INTERFACES
             .iter()
@@ -153,9 +186,6 @@ impl Wires {
             }
         }
         let start = Instant::now();
-        let may_be_silent = expected
-            .iter()
-            .any(|outcome| outcome.fate() == Fate::Dropped);
         loop {
             let seen = self.collect();
             if seen != Seen::Nothing || may_be_silent || start.elapsed() > Duration::from_secs(5) {
