@@ -19,8 +19,8 @@ use crate::model::identity::escape;
 use crate::model::{AddrPort, Protocol};
 use crate::plan::{Affinity, Pool, Route};
 
-/// One of 256 maps from seats to endpoints. For each rule that uses a map, the kernel searches all
-/// that do, and for each set that a rule names, all sets. So neither one map nor one a port will do.
+/// One of 256 maps from seats to endpoints. For each new rule that uses a map, the kernel walks the map
+/// and the rules that use it, and it finds a set by searching all. So they must be small and few.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct SeatMap {
     number: u8,
@@ -28,15 +28,18 @@ pub(super) struct SeatMap {
 }
 
 impl SeatMap {
-    fn new(port: u64, keeps_port: bool) -> Self {
-        let [number, ..] = port.to_be_bytes();
+    fn new(seat: u32, keeps_port: bool) -> Self {
+        let number = (seat / 32) as u8;
         Self { number, keeps_port }
     }
 
-    pub fn of(route: &Route) -> Option<Self> {
-        let to = route.destination;
-        let keeps_port = to.is_range() || to.protocol == Protocol::Any;
-        Some(Self::new(route.pool.affinity()?.port, keeps_port))
+    /// The map of each seat that is taken, some more than once.
+    pub fn all(version: IpVersion, (routes, placement): Side<'_>) -> impl Iterator<Item = Self> {
+        lists(routes, version).into_iter().flat_map(|used| {
+            let seats = placement.seats(used.affinity.port).iter();
+            (seats.filter(|it| it.endpoint.is_some()))
+                .map(move |it| Self::new(it.id, used.keeps_port))
+        })
     }
 
     pub fn name(self) -> String {
@@ -54,15 +57,16 @@ impl SeatMap {
         }
     }
 
-    /// Tells who has a seat of this port. An endpoint of a range has port 0.
-    pub fn reader(table: &Table, port: u64) -> impl Fn(u32) -> Option<AddrPort> {
-        let with_ports = table.get(&Self::new(port, false).with_ports());
-        let without_ports = table.get(&Self::new(port, true).without_ports());
-        move |id| {
-            let found = with_ports.and_then(|map| map.get(&id));
-            let (ip, port) = found.or_else(|| Some((without_ports?.get(&id)?, 0)))?;
-            Some(AddrPort { ip, port })
-        }
+    /// Who has a seat. An endpoint of a range has port 0.
+    pub fn read(table: &Table, seat: u32) -> Option<AddrPort> {
+        let with_port = || table.get(&Self::new(seat, false).with_ports())?.get(&seat);
+        let without = || {
+            table
+                .get(&Self::new(seat, true).without_ports())?
+                .get(&seat)
+        };
+        let (ip, port) = with_port().or_else(|| Some((without()?, 0)))?;
+        Some(AddrPort { ip, port })
     }
 
     fn with_ports(self) -> MapId<u32, (IpAddr, u16)> {
@@ -82,7 +86,7 @@ pub(super) fn chain_id(affinity: &Affinity) -> ChainId {
 /// All that the rules of a chain depend on.
 #[derive(PartialEq)]
 struct List {
-    map: SeatMap,
+    keeps_port: bool,
     protocol: Protocol,
     timeout: Duration,
     vacant: Vec<u32>,
@@ -93,7 +97,7 @@ struct List {
 impl List {
     fn of(
         Used {
-            map,
+            keeps_port,
             protocol,
             pool,
             affinity,
@@ -105,7 +109,7 @@ impl List {
         let is_vacant = |it: &&Seat| it.endpoint.is_none() && (it.is_local || !affinity.local);
         let weighted = |it: &Seat| Some((it.id, *weights.get(&it.endpoint?)?));
         Self {
-            map,
+            keeps_port,
             protocol,
             timeout: affinity.timeout,
             vacant: seats.iter().filter(is_vacant).map(|it| it.id).collect(),
@@ -116,14 +120,14 @@ impl List {
     /// If the set of clients is full, every update fails and ends its rule, and the chain returns.
     fn rules(&self, version: IpVersion) -> Vec<Rule> {
         let client = |id| (version.saddr(), numgen::constant(id));
-        let (with_ports, without_ports) = (self.map.with_ports(), self.map.without_ports());
         let send = |rule: Rule, id| {
             let rule = rule.update_for(&NAMES.affinity, client(id), self.timeout);
-            match self.map.keeps_port {
-                true => rule.dnat(numgen::constant(id).map(&without_ports)),
+            let map = SeatMap::new(id, self.keeps_port);
+            match self.keeps_port {
+                true => rule.dnat(numgen::constant(id).map(&map.without_ports())),
                 // `nft` loads a translation of ports only after a test of the protocol.
                 false => (rule.when(meta::L4PROTO.eq(proto(self.protocol))))
-                    .dnat(numgen::constant(id).map(&with_ports)),
+                    .dnat(numgen::constant(id).map(&map.with_ports())),
             }
         };
         let forget = |&id| Rule::new().delete_from(&NAMES.affinity, client(id));
@@ -152,7 +156,7 @@ pub(super) type Side<'a> = (&'a [Route], &'a Placement);
 /// A pool with affinity.
 #[derive(Clone, Copy)]
 struct Used<'a> {
-    map: SeatMap,
+    keeps_port: bool,
     protocol: Protocol,
     pool: &'a Pool,
     affinity: &'a Affinity,
@@ -170,9 +174,12 @@ fn lists(routes: &[Route], version: IpVersion) -> Vec<Used<'_>> {
     for route in Route::of_version(routes, version) {
         let protocol = route.destination.protocol;
         lists.extend(route.pools().filter_map(|pool| {
-            let (affinity, map) = (pool.affinity()?, SeatMap::of(route)?);
+            let (affinity, keeps_port) = (
+                pool.affinity()?,
+                route.destination.is_range() || protocol == Protocol::Any,
+            );
             Some(Used {
-                map,
+                keeps_port,
                 protocol,
                 pool,
                 affinity,
@@ -188,7 +195,7 @@ fn lists(routes: &[Route], version: IpVersion) -> Vec<Used<'_>> {
 pub(super) fn put(table: &mut Table, version: IpVersion, this: Side<'_>, other: Side<'_>) {
     let others = lists(other.0, version);
     for used in lists(this.0, version) {
-        let (map, port) = (used.map, used.affinity.port);
+        let (keeps_port, port) = (used.keeps_port, used.affinity.port);
         let [seats, other_seats] = [this.1, other.1].map(|it| it.seats(port));
         let same = others.binary_search_by_key(&used.key(), Used::key).ok();
         let list = List::of(used, seats);
@@ -198,16 +205,18 @@ pub(super) fn put(table: &mut Table, version: IpVersion, this: Side<'_>, other: 
             table.add_chain(chain.comment(escape(&this.0[0].service)));
         }
 
-        map.declare(table, version);
         let of_port = others.get(others.partition_point(|it| it.affinity.port < port));
-        let is_same_map = of_port.is_some_and(|it| (it.map, it.affinity.port) == (map, port));
-        let (with_ports, without_ports) = (map.with_ports(), map.without_ports());
+        let has_same_maps =
+            of_port.is_some_and(|it| (it.keeps_port, it.affinity.port) == (keeps_port, port));
         for (index, seat) in seats.iter().enumerate() {
-            let is_unchanged = is_same_map && other_seats.get(index) == Some(seat);
-            match (seat.endpoint.filter(|_| !is_unchanged), map.keeps_port) {
-                (Some(to), true) => _ = table[&without_ports].insert(seat.id, to.ip),
-                (Some(to), false) => _ = table[&with_ports].insert(seat.id, (to.ip, to.port)),
-                (None, _) => {}
+            let is_unchanged = has_same_maps && other_seats.get(index) == Some(seat);
+            if let Some(to) = seat.endpoint.filter(|_| !is_unchanged) {
+                let map = SeatMap::new(seat.id, keeps_port);
+                map.declare(table, version);
+                match keeps_port {
+                    true => table[&map.without_ports()].insert(seat.id, to.ip),
+                    false => table[&map.with_ports()].insert(seat.id, (to.ip, to.port)),
+                };
             }
         }
     }

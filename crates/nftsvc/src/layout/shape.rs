@@ -160,9 +160,6 @@ impl Usage {
                 .hairpins
                 .without(other.map_or(&none, |it| &it.hairpins));
             hairpins.map(Shared::Hairpin).for_each(&mut count);
-            if let Some(map) = SeatMap::of(route) {
-                count(Shared::Seats(map));
-            }
             if is_cluster_ip(route) && !other.is_some_and(is_cluster_ip) {
                 count(Shared::ClusterIp(route.destination.ip));
             }
@@ -182,6 +179,11 @@ impl Usage {
             let before = self.shared.get(element).copied().unwrap_or(0);
             (before == 0 || before + more == 0).then_some((*element, before == 0))
         })
+    }
+
+    /// Adds to a result of [`Self::next`] the seats that have come (1) or gone (-1).
+    pub fn count_seats(&mut self, maps: impl Iterator<Item = SeatMap>, step: isize) {
+        maps.for_each(|map| *self.shared.entry(Shared::Seats(map)).or_insert(0) += step);
     }
 
     /// The maps of seats that the routes in `next` use, and whether the table has each before and after.

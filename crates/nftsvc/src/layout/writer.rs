@@ -4,7 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use nftwire::{IpVersion, Table, Transaction};
 
-use super::affinity::{self, Side};
+use super::affinity::{self, SeatMap, Side};
 use super::departed::{Departed, replace};
 use super::elements::{Placed, put_edit, put_last_affinity_id, put_shared};
 use super::moves::Moves;
@@ -92,6 +92,8 @@ impl Written {
         with_chains.sort_unstable_by_key(|it| &it.service);
         for change in with_chains {
             let placement = &next.placement;
+            next.usage
+                .count_seats(SeatMap::all(version, (change.after(), placement)), 1);
             affinity::put(
                 &mut table,
                 version,
@@ -136,7 +138,7 @@ impl Written {
         let unabridged =
             (shape.sizes != self.shape.sizes).then(|| Vec::from_iter(changes.iter().map(whole)));
         let changes = unabridged.as_deref().unwrap_or(changes);
-        let next = Self {
+        let mut next = Self {
             version,
             placement: self.placement.next(&self.placement, changes, version),
             usage,
@@ -146,6 +148,14 @@ impl Written {
             fragments: Mutex::default(),
         };
         let (placement, shape) = (&next.placement, &next.shape);
+        for change in changes {
+            next.usage.count_seats(
+                SeatMap::all(version, (change.before(), &self.placement)),
+                -1,
+            );
+            next.usage
+                .count_seats(SeatMap::all(version, (change.after(), placement)), 1);
+        }
 
         let mut scratch = (self.fragments.lock()).unwrap_or_else(PoisonError::into_inner);
         let mut fragments = match (&self.skeleton, &next.skeleton, scratch.take()) {

@@ -41,13 +41,17 @@ pub fn compare(found: &[Table], fresh: &[Table]) {
                 assert_eq!(ours, chain);
             }
         }
-        for set in found.sets().filter(|it| fresh.set(it.name()).is_none()) {
+        // Which map has a seat depends on its id.
+        let is_seats = |set: &&AnySet| set.name().contains("seats-");
+        assert!(found.sets().filter(is_seats).all(|it| !it.is_empty()));
+        assert_eq!(seats[0].len(), seats[1].len());
+        for set in (found.sets()).filter(|it| !is_seats(it) && fresh.set(it.name()).is_none()) {
             let name = set.name();
             let may_stay = keeps_all || name == "pickers" && !idle.is_empty();
             assert!(may_stay, "set {name} leaks");
             assert!(set.is_empty() || name.ends_with("departed"), "{set:?}");
         }
-        for set in fresh.sets() {
+        for set in fresh.sets().filter(|it| !is_seats(it)) {
             let name = set.name();
             let ours = found.set(name).unwrap_or_else(|| panic!("no {name}"));
             compare_sets(ours.clone(), set.clone());
@@ -75,19 +79,17 @@ fn compare_sets(mut found: AnySet, mut fresh: AnySet) {
             set.retain(|element| element.key().get() != Some(1_u32));
         }
     }
-    if name.ends_with("backends") || name.contains("seats-") {
-        let is_numbered = name.ends_with("backends");
-        let [ours, theirs] = [&found, &fresh].map(|set| lists(set, is_numbered));
-        assert_eq!(ours, theirs, "{name}");
+    if name.ends_with("backends") {
+        assert_eq!(lists(&found), lists(&fresh), "{name}");
         found.clear();
         fresh.clear();
     }
     assert!(found == fresh, "{name} differs:\n{found:?}\n{fresh:?}");
 }
 
-/// For each key but its last number: the numbers if they count, and the endpoints in no order.
+/// For each key but its last number: the numbers, and the endpoints in no order.
 /// The order of a hash's buckets is held by the routes that another process reads.
-fn lists(set: &AnySet, is_numbered: bool) -> impl PartialEq + std::fmt::Debug + use<> {
+fn lists(set: &AnySet) -> impl PartialEq + std::fmt::Debug + use<> {
     let mut lists = BTreeMap::<_, (BTreeSet<_>, Vec<_>)>::new();
     for element in set.elements() {
         let Datum::Value(endpoint) = element.datum() else {
@@ -95,7 +97,7 @@ fn lists(set: &AnySet, is_numbered: bool) -> impl PartialEq + std::fmt::Debug + 
         };
         let (frontend, number) = element.key().split_at(element.key().len() - 4);
         let (numbers, endpoints) = lists.entry(frontend.to_vec()).or_default();
-        numbers.extend(is_numbered.then(|| number.to_vec()));
+        numbers.insert(number.to_vec());
         endpoints.push(endpoint.clone());
     }
     lists.values_mut().for_each(|it| it.1.sort_unstable());

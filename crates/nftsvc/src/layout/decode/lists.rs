@@ -36,16 +36,16 @@ pub(super) fn read<'a>(
             timeout: Duration::ZERO,
             members: BTreeMap::new(),
         };
-        let seated = SeatMap::reader(table, list.port);
         for rule in chain.rules() {
             let Some((id, timeout)) = seat(rule) else {
                 continue;
             };
             let endpoint = match rule.statements().last() {
                 // Layout 1 has the endpoint in the rule.
-                Some(Statement::Nat(nat)) => {
-                    nat.socket_addr().map(Into::into).or_else(|| seated(id))
-                }
+                Some(Statement::Nat(nat)) => nat
+                    .socket_addr()
+                    .map(Into::into)
+                    .or_else(|| SeatMap::read(table, id)),
                 _ => None,
             };
             let endpoint = endpoint.filter(|it: &AddrPort| IpVersion::of(it.ip) == version);
