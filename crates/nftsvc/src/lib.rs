@@ -45,6 +45,8 @@ mod dataplane;
 mod error;
 pub mod explain;
 mod flows;
+#[cfg(feature = "serde")]
+pub mod format;
 mod layout;
 mod model;
 mod networks;
@@ -60,8 +62,8 @@ pub use error::{Error, ErrorKind};
 pub use flows::{Cleaned, FlowCleanup};
 pub use model::{
     Balancing, Config, ConfigError, Destination, Endpoint, Forwarding, Frontend, FrontendKind,
-    Masquerade, Node, OneLine, Pods, Policy, Port, Problem, ProblemKind, Protocol, Readiness,
-    Service, SourceTranslation, Sources, count_local_endpoints,
+    Masquerade, Node, OneLine, ParseError, Pods, Policy, Port, Problem, ProblemKind, Protocol,
+    Readiness, Service, SourceTranslation, Sources, count_local_endpoints,
 };
 pub use plan::{Change, Direct, Feature, Route};
 pub use statistics::{AffinityUsage, Connections, Statistics};

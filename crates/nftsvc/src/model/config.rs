@@ -33,7 +33,7 @@ pub struct Config {
     pub(crate) masquerade_all: bool,
     pub(crate) node_port_addresses: Option<Vec<IpNet>>,
     pub(crate) service_cidrs: Vec<IpNet>,
-    left_alone: Vec<IpNet>,
+    pub(crate) left_alone: Vec<IpNet>,
     /// The same without overlaps and sorted, for binary search.
     pub(crate) left_alone_sorted: Vec<IpNet>,
     pub(crate) affinity_capacity: u32,
@@ -296,6 +296,46 @@ impl Config {
     /// Whether pods are masqueraded at cluster IPs too.
     pub fn get_masquerade_all(&self) -> bool {
         self.masquerade_all
+    }
+
+    /// The [networks for node ports](Self::node_port_addresses), if any were given.
+    pub fn get_node_port_addresses(&self) -> Option<&[IpNet]> {
+        self.node_port_addresses.as_deref()
+    }
+
+    /// The networks in which addresses without a Service are dropped.
+    pub fn get_service_cidrs(&self) -> &[IpNet] {
+        &self.service_cidrs
+    }
+
+    /// How many pairs of client and endpoint are remembered for each IP version.
+    pub fn get_affinity_capacity(&self) -> u32 {
+        self.affinity_capacity
+    }
+
+    /// Whether new connections are counted.
+    pub fn get_count_connections(&self) -> bool {
+        self.count_connections
+    }
+
+    /// Whether host ports are served at `127.0.0.0/8` too.
+    pub fn get_loopback_host_ports(&self) -> bool {
+        self.loopback_host_ports
+    }
+
+    /// The priority of the chains that translate destinations.
+    pub fn get_dnat_priority(&self) -> i32 {
+        self.dnat_priority
+    }
+
+    /// The priority of the chains that refuse and drop.
+    pub fn get_filter_priority(&self) -> i32 {
+        self.filter_priority
+    }
+
+    /// The priority of the chain that masquerades.
+    pub fn get_snat_priority(&self) -> i32 {
+        self.snat_priority
     }
 
     /// The networks in which the machine's addresses serve node ports, without overlaps.

@@ -22,17 +22,6 @@ impl Protocol {
     pub(crate) const WITH_PORTS: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
 }
 
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-            Self::Any => "any",
-        })
-    }
-}
-
 /// What packets are sent to: an address, a protocol and a port or a range of them. At most one
 /// Service owns it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,7 +15,7 @@ pub struct Endpoint {
     pub(crate) readiness: Readiness,
     pub(crate) weight: u16,
     pub(crate) is_backup: bool,
-    hints: Option<Box<Hints>>,
+    pub(crate) hints: Option<Box<Hints>>,
 }
 
 /// A `SocketAddr` in 20 bytes instead of 32.
@@ -33,7 +33,7 @@ pub(crate) enum Location {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Hints {
+pub(crate) struct Hints {
     zones: Box<[Box<str>]>,
     nodes: Box<[Box<str>]>,
 }
@@ -71,7 +71,7 @@ impl Endpoint {
         Self::new(address.into(), Location::Unplaced)
     }
 
-    fn new(address: SocketAddr, location: Location) -> Self {
+    pub(crate) fn new(address: SocketAddr, location: Location) -> Self {
         Self {
             target: address.into(),
             location,
@@ -141,6 +141,21 @@ impl Endpoint {
     /// Whether the endpoint is known to be on this node.
     pub fn is_local(&self) -> bool {
         self.location == Location::Local
+    }
+
+    /// Whether the endpoint is known to be on another node.
+    pub fn is_remote(&self) -> bool {
+        self.location == Location::Remote
+    }
+
+    /// The zones that are [hinted](Self::for_zones) to use the endpoint.
+    pub fn get_for_zones(&self) -> impl Iterator<Item = &str> {
+        self.zone_hints().iter().map(|name| &**name)
+    }
+
+    /// The nodes that are [hinted](Self::for_nodes) to use the endpoint.
+    pub fn get_for_nodes(&self) -> impl Iterator<Item = &str> {
+        self.node_hints().iter().map(|name| &**name)
     }
 
     /// What the endpoint is fit for.

@@ -9,6 +9,7 @@ mod node;
 mod port;
 mod problem;
 mod service;
+pub(crate) mod text;
 
 pub(crate) use config::UNASSIGNED_PRIORITY;
 pub use config::{Config, ConfigError, Masquerade, Pods};
@@ -20,5 +21,6 @@ pub use port::Port;
 pub use problem::{OneLine, Problem, ProblemKind};
 pub(crate) use service::HASH_BUCKETS;
 pub use service::{Balancing, Forwarding, Service};
+pub use text::ParseError;
 
 pub(crate) use endpoint::{AddrPort, Location};

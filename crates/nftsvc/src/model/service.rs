@@ -119,6 +119,12 @@ impl Service {
     pub fn get_forwarding(&self) -> Forwarding {
         self.forwarding
     }
+
+    /// The field and the cause, if the Service was said to be [invalid](Self::invalid).
+    pub fn get_invalid(&self) -> Option<(&str, &str)> {
+        let (field, cause) = self.fault.as_deref()?;
+        Some((field, cause))
+    }
 }
 
 impl From<&Service> for Service {

@@ -16,6 +16,7 @@ mod selection;
 mod shares;
 mod sorted;
 mod sources;
+mod weights;
 
 pub use change::Change;
 pub use direct::Direct;
