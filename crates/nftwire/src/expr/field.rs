@@ -166,8 +166,15 @@ impl Field {
     /// Finds a field by its name. It panics on an unknown name, so call it only in constants,
     /// where that fails the build.
     pub(super) const fn named(rows: &'static [Row], name: &str) -> Self {
+        // Rust 1.88 has no constant comparison of texts.
+        const fn same(a: &[u8], b: &[u8]) -> bool {
+            match (a, b) {
+                ([x, a @ ..], [y, b @ ..]) => x.eq_ignore_ascii_case(y) && same(a, b),
+                _ => a.is_empty() && b.is_empty(),
+            }
+        }
         let mut index = 0;
-        while !rows[index].name.eq_ignore_ascii_case(name) {
+        while !same(rows[index].name.as_bytes(), name.as_bytes()) {
             index += 1;
         }
         Self(&rows[index])

@@ -1,10 +1,10 @@
 //! Expressions and conditions.
 
-use std::fmt::{self, Display, Formatter, from_fn};
+use std::fmt::{self, Display, Formatter};
 
 use super::rule::{ALONE, Printer};
 use super::value::{joined, prefix, span, value};
-use super::{name, optional, quoted, separated, table};
+use super::{from_fn, name, optional, quoted, separated, table};
 use crate::expr::{Bitwise, Call, Comparison, Expression, Fib, Match, Operand};
 use crate::model::SetRef;
 use crate::value::{DataType, Style, Value, number};

@@ -16,9 +16,20 @@ pub(crate) use transaction::brief;
 /// The longest comment that `nft` loads.
 const COMMENT_LEN: usize = 128;
 
+/// `std::fmt::from_fn`, which Rust 1.88 lacks.
+fn from_fn(write: impl Fn(&mut Formatter<'_>) -> fmt::Result) -> impl Display {
+    struct FromFn<F>(F);
+    impl<F: Fn(&mut Formatter<'_>) -> fmt::Result> Display for FromFn<F> {
+        fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+            self.0(f)
+        }
+    }
+    FromFn(write)
+}
+
 /// Text in quotes. `nft` has no escapes, so what could end the string or the line is replaced.
 fn quoted(text: &str) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         f.write_char('"')?;
         for character in text.chars() {
             f.write_char(match character {
@@ -33,7 +44,7 @@ fn quoted(text: &str) -> impl Display {
 
 /// A name: bare if `nft` can read it so, and else in quotes, where it can do no harm.
 pub(crate) fn name(text: &str) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         let bare = text
             .starts_with(|first: char| first.is_ascii_alphabetic() || "_.".contains(first))
             && text
@@ -48,18 +59,15 @@ pub(crate) fn name(text: &str) -> impl Display {
 }
 
 fn comment(text: &str) -> impl Display {
-    fmt::from_fn(move |f| {
-        write!(
-            f,
-            "comment {}",
-            quoted(&text[..text.floor_char_boundary(COMMENT_LEN)])
-        )
+    from_fn(move |f| {
+        let kept = (0..=COMMENT_LEN).rev().find_map(|end| text.get(..end));
+        write!(f, "comment {}", quoted(kept.unwrap_or_default()))
     })
 }
 
 /// Writes `item` between two texts, or nothing if there is no item.
 fn optional<'a>(before: &'a str, item: Option<impl Display>, after: &'a str) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         item.iter()
             .try_for_each(|item| write!(f, "{before}{item}{after}"))
     })
@@ -88,7 +96,7 @@ fn flag_names(
 }
 
 fn duration(duration: Duration) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         let mut left = duration.as_millis();
         if left == 0 {
             return f.write_str("0s");

@@ -1,9 +1,9 @@
 //! Counters, limits, quotas, and the objects that are kept as the kernel's attributes.
 
-use std::fmt::{self, Display, Formatter, from_fn};
+use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
-use super::{comment, duration, flag_names, name, optional, quoted, separated};
+use super::{comment, duration, flag_names, from_fn, name, optional, quoted, separated};
 use crate::model::{Body, Counter, CtPhase, Family, Flowtable, Limit, Object, ObjectKind, Quota};
 use crate::netlink::Attributes;
 use crate::value::Proto;

@@ -1,9 +1,9 @@
 //! Statements and rules.
 
-use std::fmt::{self, Display, Formatter, from_fn};
+use std::fmt::{self, Display, Formatter};
 
 use super::value::range;
-use super::{comment, duration, flag_names, name, optional, quoted, separated};
+use super::{comment, duration, flag_names, from_fn, name, optional, quoted, separated};
 use crate::expr::{Base, Checksum, Expr, Expression, Field, Header, Match, Operand};
 use crate::model::{
     Content, Context, Family, Link, LocalNames, Log, LogLevel, Nat, NatKind, Needs, ObjectKind,

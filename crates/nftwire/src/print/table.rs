@@ -1,10 +1,10 @@
 //! Tables, chains, sets and elements.
 
-use std::fmt::{self, Display, Formatter, from_fn};
+use std::fmt::{self, Display, Formatter};
 
 use super::rule::{ALONE, Printer};
 use super::value::{ranges, span};
-use super::{comment, duration, flag_names, name, optional, quoted, separated};
+use super::{comment, duration, flag_names, from_fn, name, optional, quoted, separated};
 use crate::model::{
     AnySet, Chain, Content, Datum, Definition, Element, Hook, LocalNames, Policy, SetFlags, Shape,
     Statement, Table, TableFlags, TableId,

@@ -1,10 +1,10 @@
 //! Transactions, as `nft` commands.
 
-use std::fmt::{self, Display, Formatter, from_fn};
+use std::fmt::{self, Display, Formatter};
 
 use super::rule::{ALONE, Printer};
 use super::table::{IN_ONE_LINE, elements, key, sorted};
-use super::{name, object, separated};
+use super::{from_fn, name, object, separated};
 use crate::transaction::{Action, NewRule, Operation, Position, Transaction};
 
 impl Display for Transaction {

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use super::{duration, quoted, separated};
+use super::{duration, from_fn, quoted, separated};
 use crate::model::LocalNames;
 use crate::value::{DataType, Plain, Style, Value, layout, number, packed_len};
 
@@ -23,7 +23,7 @@ pub(super) fn joined<'a>(
     data_type: Option<DataType>,
     or: &'a str,
 ) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         let Some(data_type) =
             data_type.filter(|found| found.size() == bytes.len() && bytes.len() <= 16)
         else {
@@ -42,7 +42,7 @@ pub(super) fn joined<'a>(
                 f,
                 bytes
                     .iter()
-                    .map(|byte| fmt::from_fn(move |f| write!(f, "{byte:02x}"))),
+                    .map(|byte| from_fn(move |f| write!(f, "{byte:02x}"))),
                 ":",
             ),
             Style::Text => match text(bytes).strip_suffix('*') {
@@ -78,7 +78,7 @@ impl LocalNames {
         data_type: Option<DataType>,
         otherwise: impl Display,
     ) -> impl Display {
-        fmt::from_fn(move |f| match self.get(data_type, value) {
+        from_fn(move |f| match self.get(data_type, value) {
             Some(name) => quoted(name).fmt(f),
             None => otherwise.fmt(f),
         })
@@ -86,7 +86,7 @@ impl LocalNames {
 }
 
 pub(super) fn prefix(bytes: &[u8], len: u8, data_type: Option<DataType>) -> impl Display {
-    fmt::from_fn(move |f| match bytes.get(..usize::from(len / 8)) {
+    from_fn(move |f| match bytes.get(..usize::from(len / 8)) {
         Some(start) if data_type.is_some_and(|found| found.style() == Style::Text) => {
             quoted(&format!("{}*", text(start))).fmt(f)
         }
@@ -100,7 +100,7 @@ pub(super) fn span<'a>(
     last: &'a [u8],
     data_type: Option<DataType>,
 ) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         let first = value(first, data_type).to_string();
         let plain = first.starts_with(|start: char| start.is_ascii_digit()) || first.contains(':');
         write!(
@@ -118,7 +118,7 @@ pub(super) fn range<'a>(
     last: &'a [u8],
     data_type: Option<DataType>,
 ) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         let start = Value::new(first);
         let len = start
             .zip(last, |a, b| !(a ^ b))
@@ -164,7 +164,7 @@ pub(super) fn ranges<'a>(
     types: &'a [DataType],
     names: &'a LocalNames,
 ) -> impl Display {
-    fmt::from_fn(move |f| {
+    from_fn(move |f| {
         if first.len() != packed_len(types) || last.len() != first.len() {
             return range(first, last, None).fmt(f);
         }
