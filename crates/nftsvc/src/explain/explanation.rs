@@ -1,4 +1,4 @@
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use nftwire::eval::Step;
@@ -15,8 +15,9 @@ pub struct Explanation {
     pub(super) outcomes: Vec<Outcome>,
     pub(super) from_outside: bool,
     pub(super) to_node: bool,
-    /// The Service that has the address on other ports, or the node port on other addresses.
-    pub(super) near_miss: Option<Arc<str>>,
+    /// The Service that has the address on other ports, or the port on other addresses of the node.
+    pub(super) near_miss: Option<(Arc<str>, FrontendKind)>,
+    pub(super) is_direct: bool,
     /// The Service that the table lists for an untouched packet's very destination.
     pub(super) bypassed: Option<Arc<str>>,
 }
@@ -24,7 +25,7 @@ pub struct Explanation {
 impl Explanation {
     /// Joins the outcomes that differ only in what a client cannot see.
     pub(super) fn sort(&mut self) {
-        let key = |it: &Outcome| (it.destination, it.fate, it.masqueraded);
+        let key = |it: &Outcome| (it.destination, it.fate, it.masqueraded, it.source);
         self.outcomes.sort_by_key(key);
         self.outcomes.dedup_by(|later, kept| {
             let same = key(later) == key(kept);
@@ -47,6 +48,12 @@ impl Explanation {
     /// That frontend.
     pub fn frontend(&self) -> Option<(FrontendKind, Destination)> {
         self.frontend.as_ref().map(|&(_, to, kind)| (kind, to))
+    }
+
+    /// Whether that frontend asks for [direct forwarding](crate::Forwarding::Direct). A second datapath
+    /// may then take an outside client's packet first, and the outcomes tell of one that it leaves.
+    pub fn is_direct(&self) -> bool {
+        self.is_direct
     }
 
     /// How an endpoint is chosen, if one is.
@@ -81,6 +88,7 @@ pub struct Outcome {
     pub(super) odds: f64,
     pub(super) destination: SocketAddr,
     pub(super) masqueraded: bool,
+    pub(super) source: Option<IpAddr>,
     pub(super) hairpin: bool,
     pub(super) trace: Vec<Step>,
 }
@@ -102,9 +110,15 @@ impl Outcome {
         self.destination
     }
 
-    /// Whether the receiver sees an address of the node in place of the client's.
+    /// Whether the receiver sees another address in place of the client's.
     pub fn is_masqueraded(&self) -> bool {
         self.masqueraded
+    }
+
+    /// The address that the receiver sees: the client's, or [one that was given](crate::SourceTranslation::Address).
+    /// `None` for whichever the node has on the way there.
+    pub fn source(&self) -> Option<IpAddr> {
+        self.source
     }
 
     /// The rules that matched, in order. If the packet is refused or dropped, the last one did it.

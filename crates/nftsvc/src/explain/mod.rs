@@ -38,7 +38,7 @@ use nftwire::{Connection, Table};
 use crate::error::Error;
 use crate::layout;
 use crate::layout::trace::{self, Clue};
-use crate::model::{Balancing, Config, Problem};
+use crate::model::{Balancing, Config, FrontendKind, Problem};
 
 pub use explanation::{Choice, Explanation, Fate, Outcome, Reason};
 pub use nftwire::eval::{Step, Unknown};
@@ -144,6 +144,7 @@ impl Explainer {
             to_node: self.is_local(to.ip),
             near_miss: None,
             bypassed: None,
+            is_direct: false,
         };
         for way in &ways {
             let seen: Vec<_> = way.trace().flat_map(clues).collect();
@@ -153,14 +154,17 @@ impl Explainer {
             (explanation.outcomes).push(outcome(packet, way, &seen, &last));
         }
         explanation.sort();
+        let taken = ours.zip(explanation.frontend());
+        explanation.is_direct = taken.is_some_and(|(table, (_, to))| trace::is_direct(table, to));
 
         match (ours, explanation.fate()) {
             (Some(table), Some(Fate::Refused(Reason::NoSuchPort))) => {
-                explanation.near_miss = trace::owner_of_address(table, to);
+                explanation.near_miss =
+                    trace::owner_of_address(table, to).zip(Some(FrontendKind::ClusterIp));
             }
             (Some(table), Some(Fate::Untouched)) => {
                 explanation.near_miss = trace::owner_of(table, to, true);
-                explanation.bypassed = trace::owner_of(table, to, false);
+                explanation.bypassed = trace::owner_of(table, to, false).map(|it| it.0);
             }
             _ => {}
         }
@@ -207,6 +211,7 @@ fn outcome(packet: &Packet, way: &eval::Outcome, seen: &[Clue], last: &[Clue]) -
         odds: way.odds(),
         destination,
         masqueraded: way.source() != Some(packet.source),
+        source: way.source(),
         hairpin: seen.contains(&Clue::Hairpin),
         trace: way.trace().cloned().collect(),
     }

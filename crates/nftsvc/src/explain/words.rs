@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::explanation::{Choice, Explanation, Fate, Outcome, Reason};
-use crate::model::{Destination, OneLine};
+use crate::model::{Destination, OneLine, Protocol};
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -24,17 +24,29 @@ impl fmt::Display for Explanation {
                 step.rule().map_or(Ok(()), |rule| write!(f, ": {rule}"))?;
             }
         }
+        let is_admitted = self.fate() != Some(Fate::Dropped(Reason::SourceRanges));
+        if self.is_direct && self.from_outside && is_admitted {
+            f.write_str(
+                "\nforwarding is direct: where a second datapath takes the packet first, it goes \
+                 unchanged to an endpoint on any node",
+            )?;
+        }
         Ok(())
     }
 }
 
 impl Explanation {
     fn heading(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Some((service, _, kind)), Some(choice)) = (&self.frontend, self.choice) else {
+        let (Some((service, to, kind)), Some(choice)) = (&self.frontend, self.choice) else {
             return f.write_str("chance decides:");
         };
         let (client, service) = (self.packet.source, OneLine(service));
-        write!(f, "served: {service} takes it at its {kind}, and ")?;
+        let extent = match to.protocol {
+            Protocol::Any => ", which has the whole address".into(),
+            _ if to.is_range() => format!(", which has ports {}-{}", to.port, to.last),
+            _ => String::new(),
+        };
+        write!(f, "served: {service} takes it at its {kind}{extent}, and ")?;
         let endpoint = match self.from_outside {
             true => "an endpoint on this node",
             false => "an endpoint",
@@ -58,6 +70,9 @@ impl Explanation {
             Fate::Redirected(to) => write!(f, "redirected: another table sends it to {to}")?,
             Fate::Untouched => write!(f, "untouched: {}", self.why_untouched())?,
         }
+        if let Some(given) = outcome.source.filter(|_| outcome.masqueraded) {
+            return write!(f, ", which sees {given} in place of the client");
+        }
         match (outcome.masqueraded, outcome.fate) {
             (true, _) if outcome.hairpin => f.write_str(", masqueraded: it is the client itself"),
             (true, _) => f.write_str(", masqueraded"),
@@ -68,14 +83,23 @@ impl Explanation {
 
     fn why_untouched(&self) -> String {
         let to @ Destination { ip, port, .. } = self.packet.destination;
-        let (but, so) = match self.to_node {
-            true => ("does not serve node ports", "goes to the node itself"),
-            false => ("is not an address of the node", "is routed as usual"),
+        let so = match self.to_node {
+            true => "goes to the node itself",
+            false => "is routed as usual",
         };
-        let why = match [&self.bypassed, &self.near_miss].map(|it| it.as_deref().map(OneLine)) {
-            [Some(service), _] => format!("{service} has {to}, but no rule serves the packet"),
-            [None, Some(service)] => format!("{service} has node port {port}, but {ip} {but}"),
-            [None, None] => format!("no Service has {to}"),
+        let why = match (&self.bypassed, &self.near_miss) {
+            (Some(service), _) => format!(
+                "{} has {to}, but no rule serves the packet",
+                OneLine(service)
+            ),
+            (None, Some((service, kind))) => {
+                let but = match self.to_node {
+                    true => format!("does not serve {kind}s"),
+                    false => "is not an address of the node".into(),
+                };
+                format!("{} has {kind} {port}, but {ip} {but}", OneLine(service))
+            }
+            (None, None) => format!("no Service has {to}"),
         };
         format!("{why}, so it {so}")
     }
@@ -84,7 +108,7 @@ impl Explanation {
     fn why(&self, reason: Reason, outcome: &Outcome) -> String {
         let (from, to) = (self.packet.source, self.packet.destination);
         let (ip, protocol, port) = (to.ip, to.protocol, to.port);
-        let service = self.service().or(self.near_miss.as_deref());
+        let service = self.service().or(self.near_miss.as_ref().map(|it| &*it.0));
         let service = OneLine(service.unwrap_or("a Service"));
         let step = outcome.trace.last();
         let whom = ["its cluster IP", "outside clients"][usize::from(self.from_outside)];

@@ -18,6 +18,7 @@
 //! # Ok::<(), format::Error>(())
 //! ```
 
+mod export;
 mod results;
 mod services;
 mod settings;

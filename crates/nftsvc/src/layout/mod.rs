@@ -23,6 +23,7 @@ mod placement;
 mod ranges;
 mod read;
 mod seats;
+mod settings;
 mod shape;
 mod skeleton;
 mod terms;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use nftwire::eval::Step;
 use nftwire::{Datum, Element, Hook, IpVersion, SetId, Statement, Table, Verdict, numgen};
 
-use super::keys::Lookup;
+use super::keys::{Lookup, key};
 use super::names::{Key, LOOPBACK_GUARD, NAMES, REFUSE, SOURCE_RANGES, UNASSIGNED, UNSERVED};
 use super::pickers::{self, Picker};
 use super::ranges::Ranges;
@@ -114,9 +114,22 @@ pub(crate) fn owner_of_address(table: &Table, to: Destination) -> Option<Arc<str
 }
 
 /// The Service whose frontend, at the address or else `on_node`, has the port.
-pub(crate) fn owner_of(table: &Table, to: Destination, on_node: bool) -> Option<Arc<str>> {
+pub(crate) fn owner_of(
+    table: &Table,
+    to: Destination,
+    on_node: bool,
+) -> Option<(Arc<str>, FrontendKind)> {
     let mut lookups = Lookup::all(to.version()).filter(|it| it.on_node == on_node);
-    lookups.find_map(|it| owner(table.get(&it.tier.sets().frontends)?.element(&it.key(to))?))
+    match lookups.find_map(|it| frontend(table, it, to))? {
+        Clue::Frontend(service, _, kind) => Some((service, kind)),
+        _ => None,
+    }
+}
+
+/// Whether this frontend asks for direct forwarding.
+pub(crate) fn is_direct(table: &Table, frontend: Destination) -> bool {
+    let found = |map: &nftwire::Map<Key, u32>| map.get(&key(frontend)).is_some();
+    !frontend.is_range() && table.get(&NAMES.direct).is_some_and(found)
 }
 
 /// Makes each hash of the client's port a draw, as it is for a client whose port is not known.

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use siphasher::sip128::SipHasher;
 
-use super::{Port, Service};
+use super::{Port, Protocol, Service};
 
 /// The longest comment that `nft` loads.
 const COMMENT_BYTES: usize = 128;
+/// Begins the name of a port that spells its key.
+const KEY_NAME: &str = "affinity-key:";
 
 impl Service {
     /// An id as the kernel keeps it: the id itself if it fits into 128 bytes, else its beginning and a
@@ -65,11 +67,26 @@ pub(crate) fn unescape(comment: &str) -> Option<Arc<str>> {
 /// Identifies a Service's port for as long as its clients should keep their affinity: by its name,
 /// or else by its number.
 pub(crate) fn port_key(service: &str, port: &Port) -> u64 {
+    let digits = (port.name.as_deref()).and_then(|name| name.strip_prefix(KEY_NAME));
+    if let Some(key) = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()) {
+        return key ^ salt(service, port.protocol);
+    }
     let identity = match &port.name {
         Some(name) => format!("{}\n{}\nname {name}", escape(service), port.protocol),
         None => format!("{}\n{}\n{}", escape(service), port.protocol, port.number),
     };
     hash(identity.as_bytes()) as u64
+}
+
+/// The kernel keeps a port's key and not its name. This name gives the same key.
+#[cfg(feature = "serde")]
+pub(crate) fn name_for_key(service: &str, protocol: Protocol, key: u64) -> String {
+    format!("{KEY_NAME}{:016x}", key ^ salt(service, protocol))
+}
+
+/// Keeps the keys apart where such a name is copied to another Service or protocol.
+fn salt(service: &str, protocol: Protocol) -> u64 {
+    hash(format!("{}\n{protocol}", escape(service)).as_bytes()) as u64
 }
 
 /// Part of the stored format: its results must never change.

@@ -85,7 +85,8 @@ impl fmt::Display for Problem {
         if let Some(service) = &self.service {
             write!(f, "Service {}: ", OneLine(service))?;
         }
-        write!(f, "{}: {}", OneLine(&self.field), OneLine(&self.cause))
+        let colon = if self.field.is_empty() { "" } else { ": " };
+        write!(f, "{}{colon}{}", OneLine(&self.field), OneLine(&self.cause))
     }
 }
 

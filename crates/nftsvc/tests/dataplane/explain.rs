@@ -349,3 +349,55 @@ fn only_our_tables_are_read() {
     let error = Explainer::read(&mut Connection::open().unwrap(), &config()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ForeignTable);
 }
+
+#[test]
+fn host_ports_ranges_weights_sources_and_direct_forwarding_have_their_words() {
+    use nftsvc::{Forwarding, SourceTranslation};
+    let pod = |last: u8, port| Endpoint::local(([10, 244, 0, last], port));
+    let at = |last: u8| Frontend::load_balancer([192, 0, 2, last]);
+    let given = SourceTranslation::Address([192, 168, 1, 99].into());
+    let host = Port::tcp(8080).frontend(Frontend::host_port([0, 0, 0, 0]));
+    let range = Port::range(Protocol::Tcp, 5000..=5999).frontend(at(1).source_translation(given));
+    let whole = Port::whole_address().frontend(at(1).source_translation(SourceTranslation::Keep));
+    let direct = Port::tcp(80).frontend(at(2).policy(Policy::Local));
+    let services = [
+        Service::new("host").port(host.endpoints([pod(1, 80).weight(3), pod(2, 80)])),
+        Service::new("range").port(range.endpoint(pod(3, 6000))),
+        Service::new("whole").port(whole.endpoint(pod(4, 0))),
+        (Service::new("direct").forwarding(Forwarding::Direct))
+            .port(direct.endpoint(Endpoint::remote(([10, 244, 1, 1], 80)))),
+    ];
+    for masquerade in [Masquerade::default(), Masquerade::Sets] {
+        let node = nftsvc::Node::new().address([192, 168, 1, 10]);
+        let explainer = compiled(
+            &Config::new().node(node).masquerade(masquerade),
+            services.clone(),
+        );
+        let words = |from, to| ask(&explainer, from, to).to_string();
+        assert_eq!(
+            words(STRANGER, "192.168.1.10:8080"),
+            "served: host takes it at its host port, and picks an endpoint at random\n   \
+             75.0%  10.244.0.1:80, which sees 203.0.113.9\n   25.0%  10.244.0.2:80, which sees 203.0.113.9"
+        );
+        assert_eq!(
+            words("127.0.0.1", "127.0.0.1:8080"),
+            "untouched: host has host port 8080, but 127.0.0.1 does not serve host ports, so it goes to the node itself"
+        );
+        assert_eq!(
+            words(STRANGER, "192.0.2.1:5123"),
+            "served: range takes it at its load balancer, which has ports 5000-5999, and picks an endpoint at random\n  \
+             100.0%  10.244.0.3:6123, which sees 192.168.1.99 in place of the client"
+        );
+        assert_eq!(
+            words(STRANGER, "192.0.2.1:22"),
+            "served: whole takes it at its load balancer, which has the whole address, and picks an endpoint at random\n  \
+             100.0%  10.244.0.4:22, which sees 203.0.113.9"
+        );
+        assert_eq!(
+            words(STRANGER, "192.0.2.2:80"),
+            "dropped: direct has a Local policy for outside clients, and no usable endpoint on this node\n\
+             forwarding is direct: where a second datapath takes the packet first, it goes unchanged to an endpoint on any node"
+        );
+        assert!(!words("192.168.1.10", "192.0.2.2:80").contains("forwarding"));
+    }
+}
