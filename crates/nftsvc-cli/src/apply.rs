@@ -44,23 +44,34 @@ impl Apply {
         let mut input = Input::new(&self.proxy, &self.table)?;
 
         // The kernel's tables are read while the files are.
-        let (config, rebuild) = (input.cluster.config(), self.rebuild);
-        let open = move || {
+        let (guess, rebuild) = (input.config(), self.rebuild);
+        let open = move |config| {
             Dataplane::options()
                 .self_repair(false)
                 .rebuild(rebuild)
                 .open(config)
         };
-        let opening = thread::Builder::new().spawn(open)?;
+        let tables = |it: &Config| {
+            (
+                it.get_table_name().to_owned(),
+                it.get_ip_versions().to_vec(),
+            )
+        };
+        let guessed = tables(&guess);
+        let opening = thread::Builder::new().spawn(move || open(guess))?;
         input.read(&self.files)?;
         let services: Vec<_> = input.cluster.services().collect();
         let opened = opening
             .join()
             .map_err(|_| anyhow!("reading the kernel's tables failed"))?;
+        let config = input.config();
+        let opened = match tables(&config) == guessed {
+            true => opened,
+            false => open(config.clone()),
+        };
         // Freeing takes a good part of the time that building does, and the process is about to end.
         let mut dataplane = ManuallyDrop::new(opened.map_err(with_remedy)?);
 
-        let config = input.cluster.config();
         if !self.force {
             refuse_to_displace(&dataplane, &input)?;
             refuse_to_empty(&dataplane, &input, &config)?;
@@ -157,7 +168,7 @@ fn refuse_to_empty(dataplane: &Dataplane, input: &Input, config: &Config) -> Res
             );
         }
         output::warning("the input has no Service that can be programmed");
-    } else if !input.has_slices {
+    } else if input.lacks_slices() {
         let serves = |route: &Route| {
             !route.endpoints().is_empty()
                 || route.outside_endpoints().is_some_and(|e| !e.is_empty())

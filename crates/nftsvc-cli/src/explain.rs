@@ -114,7 +114,7 @@ impl Explain {
         let mut input = ManuallyDrop::new(Input::new(&self.proxy, &self.table)?);
         input.read(&self.files)?;
         let compiled = ManuallyDrop::new(input.compile()?);
-        let explainer = Explainer::new(&input.cluster.config(), compiled.tables());
+        let explainer = Explainer::new(&input.config(), compiled.tables());
         Ok((explainer, input.outcome))
     }
 
@@ -145,7 +145,7 @@ impl Explain {
 fn to_json(found: &Explanation, socket_lb: Option<Value>, trace: bool) -> Value {
     let packet = found.packet();
     let outcomes = found.outcomes().iter();
-    json!({
+    let mut value = json!({
         "from": packet.source(),
         "fromPort": packet.get_source_port(),
         "to": packet.destination(),
@@ -163,7 +163,11 @@ fn to_json(found: &Explanation, socket_lb: Option<Value>, trace: bool) -> Value 
         "outcomes": outcomes.map(|outcome| outcome_json(outcome, trace)).collect::<Value>(),
         "socketLb": socket_lb,
         "text": found.to_string(),
-    })
+    });
+    if found.is_direct() {
+        value["direct"] = true.into();
+    }
+    value
 }
 
 fn outcome_json(outcome: &explain::Outcome, trace: bool) -> Value {
@@ -191,6 +195,9 @@ fn outcome_json(outcome: &explain::Outcome, trace: bool) -> Value {
         // Sums of fractions end in noise.
         "odds": (outcome.odds() * 1e12).round() / 1e12,
     });
+    if let Some(given) = outcome.source().filter(|_| outcome.is_masqueraded()) {
+        value["source"] = json!(given);
+    }
     if trace {
         let steps = outcome.trace().iter().map(|step| {
             let rule = step.rule().map(ToString::to_string);

@@ -1,13 +1,14 @@
 //! From `-f` and `--config` to a cluster.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use nftsvc::{Compiled, IpVersion, OneLine};
-use nftsvc_kube::{Cluster, Kind, limits, read_objects};
+use nftsvc::{Compiled, Config, IpVersion, OneLine};
+use nftsvc_kube::{Cluster, Kind, Notice, limits, read_file};
 
 use crate::options::{ProxyOptions, TableOptions};
 use crate::output::{self, Misuse, Outcome};
@@ -15,8 +16,8 @@ use crate::output::{self, Misuse, Outcome};
 /// Where the objects are.
 #[derive(Args, Clone, Debug)]
 pub struct Files {
-    /// Nodes, Services, EndpointSlices and ServiceCIDRs as JSON or YAML: files, folders, or - for
-    /// standard input.
+    /// Kubernetes objects, or Services in nftsvc's own format, as JSON or YAML: files, folders, or -
+    /// for standard input.
     #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required = true)]
     pub paths: Vec<PathBuf>,
 }
@@ -26,10 +27,15 @@ pub struct Input {
     pub cluster: Cluster,
     /// Whether some object was invalid.
     pub outcome: Outcome,
-    pub has_slices: bool,
+    /// The kinds of Kubernetes object that the files have.
+    kinds: HashSet<Kind>,
+    /// Those of a file in our own format, under the flags.
+    settings: Option<Config>,
     /// The ids of all Services in the files, kept only under a proxy name.
     pub listed: Option<Vec<String>>,
-    strict: bool,
+    /// The doubts about kube-proxy's defaults, which concern only Kubernetes objects.
+    of_defaults: Vec<Notice>,
+    flags: (ProxyOptions, TableOptions),
     stdin_taken: bool,
 }
 
@@ -38,14 +44,19 @@ impl Input {
     pub fn new(proxy: &ProxyOptions, table: &TableOptions) -> Result<Self> {
         let config = proxy.proxy_config()?;
         let mut outcome = Outcome::Done;
-        let prefix = proxy.config.as_deref().map(|path| name(path) + ": ");
-        outcome.notices(&prefix.unwrap_or_default(), &config.notices, proxy.strict)?;
+        let mut of_defaults = Vec::new();
+        match &proxy.config {
+            Some(path) => outcome.notices(&(name(path) + ": "), &config.notices, proxy.strict)?,
+            None => of_defaults.clone_from(&config.notices),
+        }
         Ok(Self {
             cluster: proxy.cluster(table, config)?,
             outcome,
-            has_slices: false,
+            kinds: HashSet::new(),
+            settings: None,
+            of_defaults,
             listed: proxy.service_proxy_name.as_ref().map(|_| Vec::new()),
-            strict: proxy.strict,
+            flags: (proxy.clone(), table.clone()),
             stdin_taken: proxy.config.as_deref().is_some_and(is_stdin),
         })
     }
@@ -58,10 +69,24 @@ impl Input {
                     "- is given twice, and standard input can be read once".into()
                 ));
             }
-            let manifest = read_objects(&read(&path, limits::FILE_BYTES)?);
-            let manifest = manifest.with_context(|| name(&path))?;
-            let mut kinds = manifest.objects.iter().map(|object| object.kind());
-            self.has_slices |= kinds.any(|kind| kind == Kind::EndpointSlice);
+            let manifest = read_file(&read(&path, limits::FILE_BYTES)?);
+            let mut manifest = manifest.with_context(|| name(&path))?;
+            (self.kinds).extend(manifest.objects.iter().map(|object| object.kind()));
+            if !self.kinds.is_empty() {
+                let doubts = std::mem::take(&mut self.of_defaults);
+                self.outcome.notices("", &doubts, self.flags.0.strict)?;
+            }
+            if let Some(settings) = manifest.settings.take() {
+                let settings = self.flags.0.over_file(settings, &self.flags.1);
+                let settings = settings.with_context(|| name(&path))?;
+                let is_first = self.settings.as_ref().is_none_or(|it| *it == settings);
+                ensure!(
+                    is_first,
+                    "{}: its settings differ from an earlier file's",
+                    name(&path)
+                );
+                self.settings = Some(settings);
+            }
             if let Some(listed) = &mut self.listed {
                 let services = manifest
                     .objects
@@ -74,6 +99,10 @@ impl Input {
             self.outcome
                 .notices(&(name(&path) + ": "), &notices, false)?;
         }
+        ensure!(
+            self.settings.is_none() || self.kinds.is_empty(),
+            "the input has both settings and Kubernetes objects, which take theirs from --config and the Node"
+        );
         if let Some(notice) = self.cluster.oversize() {
             bail!("{notice}");
         }
@@ -82,16 +111,24 @@ impl Input {
         }
         self.outcome.notices("", &self.cluster.unmatched(), false)?;
         self.outcome
-            .notices("", &self.cluster.doubts(), self.strict)
+            .notices("", &self.cluster.doubts(), self.flags.0.strict)
+    }
+
+    /// The settings that follow from the flags and from what was read so far.
+    pub fn config(&self) -> Config {
+        (self.settings.clone()).unwrap_or_else(|| self.cluster.config())
+    }
+
+    /// Whether there are Kubernetes Services, and nothing that could give them endpoints.
+    pub fn lacks_slices(&self) -> bool {
+        self.kinds.contains(&Kind::Service) && !self.kinds.contains(&Kind::EndpointSlice)
     }
 
     /// Compiles what was read, and reports on it.
     pub fn compile(&mut self) -> Result<Compiled> {
         // The rules may be for another machine, so this one's kernel has no say.
-        let config = self
-            .cluster
-            .config()
-            .ip_versions([IpVersion::V4, IpVersion::V6]);
+        let both = || (self.cluster.config()).ip_versions([IpVersion::V4, IpVersion::V6]);
+        let config = self.settings.clone().unwrap_or_else(both);
         let compiled = nftsvc::compile(&config, self.cluster.services())?;
         self.outcome.problems(compiled.problems());
         if compiled.routes().is_empty() {

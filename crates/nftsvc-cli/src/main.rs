@@ -4,6 +4,7 @@ mod apply;
 mod cleanup;
 mod doctor;
 mod explain;
+mod export;
 mod finding;
 mod flows;
 mod input;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum};
-use nftsvc::{Config, ErrorKind, IpNet, IpVersion, Masquerade};
+use nftsvc::{Config, ErrorKind, IpNet, IpVersion, Masquerade, Node};
 use nftsvc_kube::{Cluster, Mode, ProxyConfig, limits};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
@@ -122,6 +122,9 @@ pub struct ProxyOptions {
     /// Count new connections by Service and endpoint, for `status` and the metrics.
     #[arg(long)]
     count_connections: bool,
+    /// Serve host ports at 127.0.0.0/8 too. Set route_localnet on the interfaces that lead to the endpoints.
+    #[arg(long)]
+    loopback_host_ports: bool,
     /// Neither serve, refuse nor drop packets to these addresses or networks.
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network)]
     leave_alone: Vec<IpNet>,
@@ -162,33 +165,7 @@ impl ProxyOptions {
     /// The same, with other `defaults` for the flags that are not given.
     pub fn cluster_over(&self, defaults: Config, mut proxy: ProxyConfig) -> Result<Cluster> {
         proxy.masquerade_bit = self.mark_bit.unwrap_or(proxy.masquerade_bit);
-        let mut base = defaults
-            .count_connections(self.count_connections)
-            .leave_alone(self.leave_alone.iter().copied())
-            .masquerade(match (self.masquerade, self.mark_bit) {
-                (MasqueradeBy::Mark, _) => Masquerade::default(),
-                (MasqueradeBy::Sets, None) => Masquerade::Sets,
-                (MasqueradeBy::Sets, Some(_)) => {
-                    bail!(Misuse("--masquerade sets has no use for --mark-bit".into()))
-                }
-            });
-        base = self
-            .dnat_priority
-            .into_iter()
-            .fold(base, Config::dnat_priority);
-        base = self
-            .filter_priority
-            .into_iter()
-            .fold(base, Config::filter_priority);
-        base = self
-            .snat_priority
-            .into_iter()
-            .fold(base, Config::snat_priority);
-        base = self
-            .affinity_capacity
-            .into_iter()
-            .fold(base, Config::affinity_capacity);
-        base.validate().map_err(|error| Misuse(error.to_string()))?;
+        let base = self.over(defaults)?;
         let name = proxy.node_name(self.hostname_override.as_deref());
         let name = name.context("cannot name this node: use --hostname-override")?;
         let cluster = Cluster::new(name, proxy, base).skip(&self.skip_service);
@@ -198,6 +175,47 @@ impl ProxyOptions {
             .fold(cluster, Cluster::proxy_name);
         cluster.config().validate()?;
         Ok(cluster)
+    }
+
+    /// The settings of a file in our own format, under the flags that are not at their defaults.
+    pub fn over_file(&self, settings: Config, table: &TableOptions) -> Result<Config> {
+        if self.config.is_some() {
+            bail!(Misuse("it has settings, so --config has no say".into()));
+        }
+        let node = settings.get_node().clone();
+        let node = self.hostname_override.iter().fold(node, Node::name);
+        let name = Some(&table.table).filter(|name| *name != Config::new().get_table_name());
+        let settings = name
+            .into_iter()
+            .fold(settings.node(node), Config::table_name);
+        self.over(settings)
+    }
+
+    fn over(&self, base: Config) -> Result<Config> {
+        let masquerade = match (self.masquerade, self.mark_bit) {
+            (MasqueradeBy::Mark, None) => base.get_masquerade(),
+            (MasqueradeBy::Mark, Some(bit)) => Masquerade::Mark(bit),
+            (MasqueradeBy::Sets, None) => Masquerade::Sets,
+            (MasqueradeBy::Sets, Some(_)) => {
+                bail!(Misuse("--masquerade sets has no use for --mark-bit".into()))
+            }
+        };
+        let config = (base.clone())
+            .masquerade(masquerade)
+            .count_connections(self.count_connections || base.get_count_connections())
+            .loopback_host_ports(self.loopback_host_ports || base.get_loopback_host_ports())
+            .leave_alone(base.left_alone().iter().chain(&self.leave_alone).copied())
+            .dnat_priority(self.dnat_priority.unwrap_or(base.get_dnat_priority()))
+            .filter_priority(self.filter_priority.unwrap_or(base.get_filter_priority()))
+            .snat_priority(self.snat_priority.unwrap_or(base.get_snat_priority()))
+            .affinity_capacity(
+                self.affinity_capacity
+                    .unwrap_or(base.get_affinity_capacity()),
+            );
+        config
+            .validate()
+            .map_err(|error| Misuse(error.to_string()))?;
+        Ok(config)
     }
 }
 

@@ -7,12 +7,15 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use clap::Args;
+use nftsvc::format::Document;
 use nftsvc::nftwire::Connection;
 use nftsvc::{
-    Balancing, Connections, Dataplane, Destination, FrontendKind, IpNet, OneLine, Route, Statistics,
+    Balancing, Config, Connections, Dataplane, Destination, FrontendKind, OneLine, Protocol, Route,
+    SourceTranslation, Statistics,
 };
 use serde_json::{Value, json};
 
+use crate::export;
 use crate::options::{TableOptions, with_remedy};
 use crate::output::{self, Outcome, count, family};
 use crate::selection::Selection;
@@ -25,6 +28,9 @@ pub struct Status {
     /// Print JSON, for programs.
     #[arg(long)]
     json: bool,
+    /// Print the Services and settings as a file that `apply` takes.
+    #[arg(long, conflicts_with = "json")]
+    export: bool,
     #[command(flatten)]
     table: TableOptions,
 }
@@ -34,7 +40,7 @@ impl Status {
         self.table.enter_namespace()?;
         let (config, mut kernel) = (self.table.config(), Connection::open()?);
         let options = Dataplane::options().self_repair(false);
-        let dataplane = ManuallyDrop::new(options.open(config.clone()).map_err(with_remedy)?);
+        let mut dataplane = ManuallyDrop::new(options.open(config.clone()).map_err(with_remedy)?);
         let statistics = Statistics::read(&mut kernel, &config)?;
         let routes = self.selection.routes(&dataplane)?;
         let services: Vec<_> = routes.chunk_by(|a, b| a.service() == b.service()).collect();
@@ -57,6 +63,12 @@ impl Status {
                 "no daemon keeps table {name} up to date: it serves only what no other proxy does, and \
                  `nftsvc cleanup` removes it"
             ));
+        }
+        if self.export {
+            let document = Document::from_routes(Config::read(&mut kernel, &config)?, routes);
+            export::print(&document)?;
+            export::warn_of_differences(&mut dataplane, document);
+            return Ok(Outcome::Done);
         }
         let print = if self.json { print_json } else { print_table };
         output::print(|out| print(out, (name, damaged), &services, &balanced, &statistics))?;
@@ -171,61 +183,50 @@ fn connections<'a>(statistics: &'a Statistics, route: &Route) -> Option<&'a Conn
 
 /// The fields that say which frontend is meant.
 pub fn identity_json(kind: FrontendKind, destination: Destination) -> Value {
-    json!({
+    let mut fields = json!({
         "kind": match kind {
             FrontendKind::ClusterIp => "clusterIP",
             FrontendKind::LoadBalancer => "loadBalancer",
             FrontendKind::ExternalIp => "externalIP",
             FrontendKind::NodePort => "nodePort",
+            FrontendKind::HostPort => "hostPort",
             _ => "other",
         },
         "family": family(destination.version()),
         "address": destination.address(),
         "port": destination.port(),
         "protocol": destination.protocol().to_string(),
-    })
+    });
+    if destination.last_port() != destination.port() {
+        fields["lastPort"] = destination.last_port().into();
+    }
+    fields
 }
 
 fn frontend_json(route: &Route, balanced: &Balanced, connections: Option<&Connections>) -> Value {
-    let endpoints = |list: Vec<SocketAddr>| -> Value {
-        let describe = |endpoint: SocketAddr| {
-            let mut fields = json!({"address": endpoint.ip(), "port": endpoint.port()});
-            if let Some(total) = share(connections, endpoint) {
-                fields["connections"] = json!({"total": total});
-            }
-            fields
-        };
-        list.into_iter().map(describe).collect()
-    };
-    let texts = |ranges: &[IpNet]| ranges.iter().map(IpNet::to_string).collect::<Value>();
-    let mut fields = identity_json(route.kind(), route.destination());
-    fields["endpoints"] = endpoints(route.endpoints());
-    fields["outsideEndpoints"] = route.outside_endpoints().map(endpoints).into();
-    fields["refuses"] = route.refuses().into();
-    fields["sourceRanges"] = route.sources().map(texts).into();
-    fields["affinitySeconds"] = route.affinity().map(|timeout| timeout.as_secs()).into();
-    fields["balancing"] = balancing(route).into();
+    let mut fields = json!(route);
+    (fields.as_object_mut()).and_then(|fields| fields.remove("service"));
     fields["socketLbAddress"] = json!(balanced.address_of(route));
-    if let Some(connections) = connections {
-        fields["connections"] = json!({"total": connections.total()});
+    let Some(connections) = connections else {
+        return fields;
+    };
+    fields["connections"] = json!({"total": connections.total()});
+    let outside = route.outside_shares().unwrap_or_default();
+    for (list, endpoints) in [("endpoints", route.shares()), ("outsideEndpoints", outside)] {
+        for (index, (endpoint, _)) in endpoints.into_iter().enumerate() {
+            if let Some(total) = total(Some(connections), endpoint) {
+                fields[list][index]["connections"] = json!({"total": total});
+            }
+        }
     }
     fields
 }
 
 /// The connections that one endpoint has had.
-fn share(connections: Option<&Connections>, endpoint: SocketAddr) -> Option<u64> {
+fn total(connections: Option<&Connections>, endpoint: SocketAddr) -> Option<u64> {
     let counts = connections?.endpoints();
     let found = counts.binary_search_by_key(&endpoint, |&(to, _)| to).ok()?;
     Some(counts[found].1)
-}
-
-fn balancing(route: &Route) -> &'static str {
-    match route.balancing() {
-        Balancing::Random => "random",
-        Balancing::FlowHash => "flow-hash",
-        Balancing::SourceHash => "source-hash",
-        _ => "other",
-    }
 }
 
 /// A route in words. It prints as one line.
@@ -243,34 +244,55 @@ impl Description {
 
     fn counted(route: &Route, connections: Option<&Connections>) -> Self {
         let words = |number: u64| count(number as usize, "connection");
-        let share =
-            |&endpoint: &SocketAddr| Some(format!(", {}", words(share(connections, endpoint)?)));
         let none = if route.refuses() {
             "none: refused"
         } else {
             "none on this node: dropped"
         };
-        let list = |endpoints: Vec<SocketAddr>, whose: &str| match endpoints.is_empty() {
-            true => vec![format!("{none}{whose}")],
-            false => endpoints
-                .iter()
-                .map(|each| format!("{each}{whose}{}", share(each).unwrap_or_default()))
-                .collect(),
+        let (to, is_weighted) = (route.destination(), route.is_weighted());
+        let list = |shares: Vec<(SocketAddr, u32)>, whose: &str| {
+            let all: u32 = shares.iter().map(|it| it.1).sum();
+            let line = |(endpoint, share): (SocketAddr, u32)| {
+                let share = match share {
+                    _ if !is_weighted => String::new(),
+                    0 => ", only its own clients".into(),
+                    _ => format!(", share {share}/{all}"),
+                };
+                let total = total(connections, endpoint).map(|it| format!(", {}", words(it)));
+                format!(
+                    "{}{whose}{share}{}",
+                    ports(endpoint, to),
+                    total.unwrap_or_default()
+                )
+            };
+            let none = (all == 0).then(|| format!("{none}{whose}"));
+            Vec::from_iter(none.into_iter().chain(shares.into_iter().map(line)))
         };
-        let endpoints = match route.outside_endpoints().filter(|_| !route.refuses()) {
+        let endpoints = match route.outside_shares().filter(|_| !route.refuses()) {
             Some(outside) => [
                 list(outside, " (from outside)"),
-                list(route.endpoints(), " (from inside)"),
+                list(route.shares(), " (from inside)"),
             ]
             .concat(),
-            None => list(route.endpoints(), ""),
+            None => list(route.shares(), ""),
         };
         let mut options = Vec::from_iter(connections.map(|it| words(it.total()) + " in all"));
         if let Some(timeout) = route.affinity() {
             options.push(format!("affinity {}s", timeout.as_secs()));
         }
         if route.balancing() != Balancing::Random {
-            options.push(format!("balancing {}", balancing(route)));
+            options.push(format!("balancing {}", route.balancing()));
+        }
+        match route.source_translation() {
+            SourceTranslation::Automatic => {}
+            translation => options.push(format!("source translation {translation}")),
+        }
+        if let Some(direct) = route.direct() {
+            let serving = direct.endpoints().filter(|it| it.1 > 0).count();
+            options.push(format!(
+                "direct forwarding to {}",
+                count(serving, "endpoint")
+            ));
         }
         match route.sources() {
             Some([]) => options.push("only from nowhere".into()),
@@ -282,11 +304,23 @@ impl Description {
             ),
         }
         Self {
-            frontend: route.destination().to_string(),
+            frontend: match to.address().filter(|_| to.protocol() == Protocol::Any) {
+                Some(whole) => format!("all of {whole}"),
+                None => to.to_string(),
+            },
             kind: route.kind().to_string(),
             endpoints,
             options,
         }
+    }
+}
+
+/// An endpoint with as many ports as its frontend has.
+fn ports(endpoint: SocketAddr, frontend: Destination) -> String {
+    match frontend.last_port() - frontend.port() {
+        _ if frontend.protocol() == Protocol::Any => endpoint.ip().to_string(),
+        0 => endpoint.to_string(),
+        more => format!("{endpoint}-{}", endpoint.port().saturating_add(more)),
     }
 }
 

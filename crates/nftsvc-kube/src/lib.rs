@@ -34,12 +34,13 @@ pub mod limits;
 mod manifest;
 mod notice;
 mod object;
+mod plain;
 #[cfg(feature = "watch")]
 pub mod watch;
 
 pub use cluster::Cluster;
 pub use config::{Conntrack, DetectLocal, LogFormat, Mode, ProxyConfig};
 pub use document::ReadError;
-pub use manifest::{Manifest, read_objects};
+pub use manifest::{Manifest, read_file, read_objects};
 pub use notice::{Notice, Severity};
 pub use object::{Kind, Object};

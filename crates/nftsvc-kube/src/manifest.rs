@@ -1,6 +1,9 @@
 //! The objects in a file, however they are wrapped in Lists and documents.
 
+use nftsvc::{Config, Service};
+use serde::de::value::MapDeserializer;
 use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess};
+use serde_json::Value;
 
 use crate::document::{self, ReadError};
 use crate::limits;
@@ -8,6 +11,7 @@ use crate::notice::{Notice, Quoted, some_of};
 use crate::object::decode::{Decode, Fault, Faults, InPlace, each_key};
 use crate::object::raw::Raw;
 use crate::object::{Kind, Object};
+use crate::plain::{Candidate, Plain};
 
 /// What a file holds.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +21,10 @@ pub struct Manifest {
     pub objects: Vec<Object>,
     /// What was left out, other than objects of unrelated kinds.
     pub notices: Vec<Notice>,
+    /// From [`read_file`]: the Services in nftsvc's own format, in their order.
+    pub services: Vec<Service>,
+    /// From [`read_file`]: the settings in that format. A [`Cluster`](crate::Cluster) has no use for them.
+    pub settings: Option<Config>,
 }
 
 /// Reads JSON or YAML: objects, Lists of them, and any number of documents.
@@ -26,10 +34,26 @@ pub struct Manifest {
 /// If the syntax is bad, a document is not a Kubernetes object, or the file is over a [limit](limits).
 /// A bad value costs only its object, and is reported by the [`Cluster`](crate::Cluster) that gets it.
 pub fn read_objects(bytes: &[u8]) -> Result<Manifest, ReadError> {
+    let manifest = read_file(bytes)?;
+    if manifest.services.is_empty() && manifest.settings.is_none() {
+        return Ok(manifest);
+    }
+    let cause = "kind is missing: it has Services or settings in nftsvc's own format";
+    Err(ReadError::new(cause))
+}
+
+/// Like [`read_objects`], but also takes [nftsvc's own format](nftsvc::format): documents, and
+/// Services alone or in a list. A Service with a bad value is read as an [invalid](Service::invalid) one.
+///
+/// # Errors
+///
+/// As for [`read_objects`], and for a newer version of the format, bad settings or a Service without an id.
+pub fn read_file(bytes: &[u8]) -> Result<Manifest, ReadError> {
     let mut all = Found::default();
     for (index, Document(found)) in document::parse(bytes)?.into_iter().enumerate() {
         let refuse = |cause| ReadError::new(format_args!("document {}: {cause}", index + 1));
         all.append(found.map_err(refuse)?);
+        (all.plain.refusal.take()).map_or(Ok(()), |cause| Err(refuse(cause)))?;
     }
     let (objects, mut notices) = (all.objects, Vec::new());
     if let Some(first) = all.complaint {
@@ -46,12 +70,18 @@ pub fn read_objects(bytes: &[u8]) -> Result<Manifest, ReadError> {
         );
         notices.push(Notice::warning(text));
     }
-    Ok(Manifest { objects, notices })
+    Ok(Manifest {
+        objects,
+        notices,
+        services: all.plain.services,
+        settings: all.plain.settings.map(|it| *it),
+    })
 }
 
 #[derive(Default)]
 struct Found {
     objects: Vec<Object>,
+    plain: Plain,
     /// Names of Endpoints objects.
     legacy: Vec<String>,
     /// How many items lack a usable kind or name, and the message for the first.
@@ -65,6 +95,7 @@ impl Found {
             true => self.objects = other.objects,
             false => self.objects.append(&mut other.objects),
         }
+        self.plain.append(other.plain, "");
         self.legacy.append(&mut other.legacy);
         self.unidentified += other.unidentified;
         self.complaint = self.complaint.take().or(other.complaint);
@@ -87,6 +118,13 @@ impl Found {
                 (items.found.unidentified, items.found.complaint) = (0, None);
             } else if let (true, Some(fault)) = (item.items_damaged, fault) {
                 self.reject(format_args!("{}: {fault}", raw.kind));
+            }
+            if !item.is_bare_list {
+                // Our own format has no Lists.
+                let plain = std::mem::take(&mut items.found.plain);
+                if is_list_for_us(raw) && (!plain.services.is_empty() || plain.refusal.is_some()) {
+                    self.reject(format_args!("{}: an item has no kind", raw.kind));
+                }
             }
             items.finish(&raw.api_version, item_kind, self);
         } else if let Some(kind) = Kind::find(&raw.api_version, &raw.kind) {
@@ -118,22 +156,61 @@ struct Item<'de> {
     items: Items<'de>,
     items_damaged: bool,
     has_keys: bool,
+    is_bare_list: bool,
+    /// If it is in our own format.
+    plain: Option<Box<Candidate>>,
+}
+
+impl<'de> Item<'de> {
+    fn value<A: MapAccess<'de>>(
+        &mut self,
+        key: &str,
+        map: &mut A,
+        faults: &mut Faults,
+    ) -> Result<(), A::Error> {
+        if key != "items" {
+            return self.raw.value(key, map, faults);
+        }
+        let before = faults.count;
+        map.next_value_seed(InPlace(&mut self.items, faults))?;
+        self.items_damaged = faults.count > before;
+        Ok(())
+    }
 }
 
 impl<'de> Decode<'de> for Item<'de> {
     const WANTED: &'static str = "an object";
 
     fn map<A: MapAccess<'de>>(&mut self, map: A, faults: &mut Faults) -> Result<(), A::Error> {
+        let (mut plain, mut first_key) = (None::<Box<Candidate>>, None::<String>);
+        let mut is_kubernetes = false;
         each_key(map, faults, |key, map, faults| {
-            self.has_keys = true;
-            if key != "items" {
-                return self.raw.value(key, map, faults);
+            let is_first = !std::mem::replace(&mut self.has_keys, true);
+            is_kubernetes |= matches!(key, "apiVersion" | "kind" | "metadata");
+            if plain.is_some() || (!is_kubernetes && Candidate::begins_at(key, is_first)) {
+                return plain.get_or_insert_default().value(key, map, faults);
             }
-            let before = faults.count;
-            map.next_value_seed(InPlace(&mut self.items, faults))?;
-            self.items_damaged = faults.count > before;
-            Ok(())
-        })
+            if is_first && !is_kubernetes {
+                first_key = Some(key.into());
+            }
+            self.value(key, map, faults)
+        })?;
+        match plain {
+            Some(mut plain) if plain.is_ours() => {
+                // It is none of ours, and is to be reported.
+                plain.fields.extend(first_key.map(|key| (key, Value::Null)));
+                self.plain = Some(plain);
+            }
+            Some(other) => {
+                let fields = MapDeserializer::<_, serde_json::Error>::new(other.fields.into_iter());
+                let result = each_key(fields, faults, |key, map, faults| {
+                    self.value(key, map, faults)
+                });
+                result.map_err(A::Error::custom)?;
+            }
+            None => {}
+        }
+        Ok(())
     }
 }
 
@@ -174,7 +251,9 @@ impl<'de> Decode<'de> for Items<'de> {
             let Some(()) = list.next_element_seed(InPlace(&mut item, &mut faults))? else {
                 return Ok(());
             };
-            if !item.raw.kind.is_empty() {
+            if let Some(plain) = item.plain.take() {
+                (found.plain).append(plain.finish(faults.first), format_args!("[{index}]: "));
+            } else if !item.raw.kind.is_empty() {
                 found.take(&mut item, faults.first);
             } else if !item.raw.metadata.name.is_empty() {
                 self.kindless.try_reserve(1).map_err(A::Error::custom)?;
@@ -198,7 +277,7 @@ impl<'de> Decode<'de> for Top<'de> {
     const WANTED: &'static str = "a Kubernetes object";
 
     fn list<A: SeqAccess<'de>>(&mut self, list: A, faults: &mut Faults) -> Result<(), A::Error> {
-        self.0.raw.kind = "List".into();
+        (self.0.raw.kind, self.0.is_bare_list) = ("List".into(), true);
         self.0.items.list(list, faults)
     }
 
@@ -214,6 +293,10 @@ impl<'de> Deserialize<'de> for Document {
         let (mut top, mut faults) = (Top::default(), Faults::default());
         InPlace(&mut top, &mut faults).deserialize(deserializer)?;
         let (mut item, mut found) = (top.0, Found::default());
+        if let Some(plain) = item.plain {
+            found.plain = plain.finish(faults.first);
+            return Ok(Self(Ok(found)));
+        }
         Ok(Self(match (item.raw.kind.is_empty(), faults.first) {
             (true, Some(fault)) if !item.has_keys => Err(fault.to_string()),
             // kubectl prints a List's kind after its items, so this also catches a cut-off one.
@@ -225,7 +308,14 @@ impl<'de> Deserialize<'de> for Document {
             }
             (_, fault) => {
                 found.take(&mut item, fault);
-                Ok(found)
+                // It may be a Service whose id is misspelt, which must not be removed for that.
+                match found
+                    .complaint
+                    .take_if(|_| !found.plain.services.is_empty())
+                {
+                    Some(complaint) => Err(format!("{complaint}, and no id")),
+                    None => Ok(found),
+                }
             }
         }))
     }

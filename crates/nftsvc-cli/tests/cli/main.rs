@@ -5,6 +5,7 @@ mod commands;
 mod doctor;
 mod explain;
 mod flows;
+mod format;
 #[cfg(feature = "daemon")]
 mod kernels;
 mod reconcile;

@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 use ipnet::IpNet;
-use nftsvc::{Config, IpVersion, Masquerade};
+use nftsvc::{Config, IpVersion, Masquerade, Service};
 
 use crate::config::ProxyConfig;
 use crate::manifest::Manifest;
@@ -55,6 +55,8 @@ pub struct Cluster {
     cidrs: BTreeMap<Arc<str>, Vec<IpNet>>,
     services: Map<Entry>,
     slices: Map<Box<Slice>>,
+    /// Services that files have in our own format.
+    plain: Map<Service>,
     /// The cluster IPs of the Services that are skipped.
     skipped: BTreeMap<Arc<str>, Vec<IpNet>>,
     /// Services in files that we do not serve, so that `unmatched` does not warn of their slices.
@@ -96,6 +98,7 @@ impl Cluster {
             cidrs: BTreeMap::new(),
             services: Map::default(),
             slices: Map::default(),
+            plain: Map::default(),
             skipped: BTreeMap::new(),
             unserved: BTreeSet::new(),
             changed: IndexSet::default(),
@@ -152,7 +155,7 @@ impl Cluster {
         changed
     }
 
-    /// Puts the objects of a file, and takes over its notices. It warns of an object that replaces
+    /// Puts the objects and Services of a file, and takes over its notices. It warns of one that replaces
     /// a different one, as files should not disagree.
     pub fn load(&mut self, manifest: Manifest) {
         self.notices.extend(manifest.notices);
@@ -161,7 +164,7 @@ impl Cluster {
             let known = match kind {
                 Kind::Node => self.node.is_some(),
                 Kind::ServiceCidr => self.cidrs.contains_key(&id),
-                Kind::Service => self.serves(&id),
+                Kind::Service => self.plain.swap_remove(&id).is_some() || self.serves(&id),
                 Kind::EndpointSlice => self.slices.contains_key(&id),
             };
             if self.put(object) && known {
@@ -171,6 +174,16 @@ impl Cluster {
             if kind == Kind::Service && !self.serves(&id) {
                 self.unserved.insert(id);
             }
+        }
+        for service in manifest.services {
+            let id = Arc::<str>::from(service.id());
+            let replaces_object = self.serves(&id) && self.set_service(id.clone(), None);
+            if replaces_object || self.plain.get(&id).is_some_and(|old| *old != service) {
+                let text = format_args!("Service {id} is given twice, and the later one counts");
+                self.notices.push(Notice::warning(text));
+            }
+            self.changed.insert(id.clone());
+            self.plain.insert(id, service);
         }
     }
 

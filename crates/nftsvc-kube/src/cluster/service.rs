@@ -8,32 +8,37 @@ use nftsvc::{
 };
 
 use super::{Cluster, Entry};
-use crate::limits;
+use crate::limits::{self, ENTRIES};
 use crate::notice::{Notice, some_of};
 use crate::object::decode::Fault;
-use crate::object::{Place, ServicePort, ServiceSpec, Slice, SliceEndpoint};
-
-const ENTRIES: &str = "entries (frontends, each with its endpoints and source ranges)";
+use crate::object::{Place, ServicePort, ServiceSpec, Slice, SliceEndpoint, Weights};
 
 impl Cluster {
     /// The Service with this id, or `None` if there is none for us to serve.
     pub fn service(&self, id: &str) -> Option<Service> {
-        self.build(id, self.services.get(id)?)
+        let built = || self.build(id, self.services.get(id)?);
+        self.plain.get(id).cloned().or_else(built)
     }
 
     /// Every Service that is ours to serve.
     pub fn services(&self) -> impl Iterator<Item = Service> {
         let entries = self.services.iter();
-        entries.filter_map(|(id, entry)| self.build(id, entry))
+        let built = entries.filter_map(|(id, entry)| self.build(id, entry));
+        built.chain(self.plain.values().cloned())
     }
 
     /// If all Services together have more than 10,000,000 frontends, endpoints and source ranges,
     /// an error that says so. It looks at every Service.
     pub fn oversize(&self) -> Option<Notice> {
         let sizes = self.services.values().filter_map(|entry| {
-            let size = size(entry.spec.as_ref()?, &self.offers(entry).ok()?);
+            let (spec, offers) = (entry.spec.as_ref()?, self.offers(entry).ok()?);
+            let size = match is_annotated(spec, &offers) {
+                true => limits::entries(&self.build("", entry)?),
+                false => size(spec, &offers),
+            };
             (size <= limits::SERVICE_ENTRIES).then_some(size)
         });
+        let sizes = sizes.chain(self.plain.values().map(limits::entries));
         let (total, limit) = (sizes.sum::<usize>(), limits::CLUSTER_ENTRIES);
         let text = format_args!("the Services have {total} {ENTRIES}, over the limit of {limit}");
         (total > limit).then(|| Notice::error(text))
@@ -95,8 +100,11 @@ impl Cluster {
 
     /// The endpoints of all slices, whatever their ports.
     fn listed<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = Endpoint> {
-        let slices = self.slices_of(entry);
-        slices.flat_map(|(_, slice)| slice.endpoints.iter().map(|it| self.endpoint(it, 0)))
+        let spec = entry.spec.as_deref();
+        self.slices_of(entry).flat_map(move |(_, slice)| {
+            let weights = weights(spec, slice);
+            (slice.endpoints.iter()).map(move |it| self.endpoint(it, 0, weights))
+        })
     }
 
     pub(super) fn slices_of<'a>(
@@ -117,7 +125,7 @@ impl Cluster {
             offers.extend(slice.ports.iter().map(|port| Offer {
                 key: (&port.name, port.protocol),
                 number: port.number,
-                endpoints: &slice.endpoints,
+                slice,
             }));
         }
         offers.sort_by_key(|offer| offer.key);
@@ -168,39 +176,59 @@ impl Cluster {
             Ok(offers) => offers,
             Err(fault) => return Some(invalid(id, spec, &fault)),
         };
-        let (size, limit) = (size(spec, &offers), limits::SERVICE_ENTRIES);
-        if size > limit {
-            let cause = format!("it has {size} {ENTRIES}, over the limit of {limit}");
-            return Some(invalid(id, spec, &Fault::new("spec", cause)));
+        let too_large = |cause| Some(invalid(id, spec, &Fault::new("spec", cause)));
+        if let Err(cause) = limits::check_entries(size(spec, &offers)) {
+            return too_large(cause);
         }
-        let ports = spec.ports.iter().map(|port| self.port(spec, port, &offers));
+        let ports = (0..spec.ports.len()).map(|index| self.port(spec, index, &offers));
         let service = Service::new(id).ports(ports).balancing(spec.balancing);
-        Some(match spec.affinity {
-            Some(timeout) => service.affinity(timeout),
-            None => service,
-        })
+        let service = spec.affinity.into_iter().fold(service, Service::affinity);
+        if !is_annotated(spec, &offers) {
+            return Some(service);
+        }
+        let service = (spec.extras.iter()).fold(service, |service, it| it.service(service));
+        limits::check_entries(limits::entries(&service)).map_or_else(too_large, |()| Some(service))
     }
 
-    fn port(&self, spec: &ServiceSpec, port: &ServicePort, offers: &[Offer<'_>]) -> Port {
+    fn port(&self, spec: &ServiceSpec, index: usize, offers: &[Offer<'_>]) -> Port {
+        let (port, extras) = (&spec.ports[index], spec.extras.as_deref());
+        let last = extras.and_then(|it| it.ranges.get(&index).copied());
         let inside = spec.cluster_ips.iter().map(|&ip| Frontend::cluster_ip(ip));
         let external = spec
             .external_ips
             .iter()
             .map(|&ip| Frontend::external_ip(ip));
-        let node_port = port.node_port.map(Frontend::node_port);
+        // The API server has set only the first of its ports aside.
+        let node_port = port
+            .node_port
+            .filter(|_| last.is_none())
+            .map(Frontend::node_port);
         let outside = balancers(spec).chain(external).chain(node_port);
         let frontends = inside
             .map(|frontend| frontend.policy(spec.internal_policy))
-            .chain(outside.map(|frontend| frontend.policy(spec.external_policy)));
-        let mut built = Port::new(port.protocol, port.number).name(&port.name);
+            .chain(outside.map(|frontend| frontend.policy(spec.external_policy)))
+            .map(|frontend| {
+                extras
+                    .iter()
+                    .fold(frontend, |frontend, it| it.frontend(frontend))
+            });
+        let numbers = port.number..=last.unwrap_or(port.number);
+        let mut built = Port::range(port.protocol, numbers).name(&port.name);
         for offer in matching(offers, port) {
-            let endpoints = offer.endpoints.iter();
-            built = built.endpoints(endpoints.map(|each| self.endpoint(each, offer.number)));
+            let endpoints = offer.slice.endpoints.iter();
+            let weights = weights(Some(spec), offer.slice);
+            built =
+                built.endpoints(endpoints.map(|each| self.endpoint(each, offer.number, weights)));
         }
         built.frontends(frontends)
     }
 
-    fn endpoint(&self, endpoint: &SliceEndpoint, port: u16) -> Endpoint {
+    fn endpoint(
+        &self,
+        endpoint: &SliceEndpoint,
+        port: u16,
+        weights: [Option<&Weights>; 2],
+    ) -> Endpoint {
         let address = (endpoint.ip, port);
         let built = match endpoint.place {
             Place::Here => Endpoint::local(address),
@@ -208,7 +236,10 @@ impl Cluster {
             Place::Elsewhere if self.node.is_some() => Endpoint::remote(address),
             Place::Elsewhere | Place::Unknown => Endpoint::unplaced(address),
         };
-        let built = built.readiness(endpoint.readiness);
+        let weight = weights.iter().find_map(|it| (*it)?.of(endpoint.ip));
+        let built = built
+            .readiness(endpoint.readiness)
+            .weight(weight.unwrap_or(1));
         match &endpoint.hints {
             Some(hints) => built.for_zones(&hints.zones).for_nodes(&hints.nodes),
             None => built,
@@ -220,7 +251,7 @@ impl Cluster {
 struct Offer<'a> {
     key: (&'a str, Protocol),
     number: u16,
-    endpoints: &'a [SliceEndpoint],
+    slice: &'a Slice,
 }
 
 /// The offers with the port's name and protocol, out of those sorted by that.
@@ -228,6 +259,17 @@ fn matching<'a, 'b>(offers: &'a [Offer<'b>], port: &ServicePort) -> &'a [Offer<'
     let key = (&*port.name, port.protocol);
     let rest = &offers[offers.partition_point(|offer| offer.key < key)..];
     &rest[..rest.partition_point(|offer| offer.key == key)]
+}
+
+/// The Service's, which go first, and the slice's.
+fn weights<'a>(spec: Option<&'a ServiceSpec>, slice: &'a Slice) -> [Option<&'a Weights>; 2] {
+    let of_service = spec.and_then(|spec| spec.extras.as_ref()?.weights.as_deref());
+    [of_service, slice.weights.as_deref()]
+}
+
+/// Whether it may have more entries than [`size`] sees.
+fn is_annotated(spec: &ServiceSpec, offers: &[Offer<'_>]) -> bool {
+    spec.extras.is_some() || offers.iter().any(|it| it.slice.weights.is_some())
 }
 
 fn balancers(spec: &ServiceSpec) -> impl Iterator<Item = Frontend> {
@@ -245,7 +287,9 @@ fn size(spec: &ServiceSpec, offers: &[Offer<'_>]) -> usize {
     let is_hashed = spec.balancing != Balancing::Random;
     let least = if is_hashed { HASH_BUCKETS } else { 0 };
     let sizes = spec.ports.iter().map(|port| {
-        let endpoints = matching(offers, port).iter().map(|it| it.endpoints.len());
+        let endpoints = matching(offers, port)
+            .iter()
+            .map(|it| it.slice.endpoints.len());
         let each = 1 + endpoints.sum::<usize>().max(least);
         let frontends = addresses + usize::from(port.node_port.is_some());
         frontends.saturating_mul(each).saturating_add(ranges)

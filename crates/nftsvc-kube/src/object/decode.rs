@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
 
 use crate::limits;
 use crate::notice::Quoted;
@@ -43,6 +44,8 @@ pub(crate) struct Faults {
     pub count: usize,
     /// How many list entries the object has had so far, to hold it to the limit.
     entries: usize,
+    /// The same for the objects under the keys of a tree.
+    objects: usize,
 }
 
 impl Faults {
@@ -83,6 +86,12 @@ pub(crate) trait Decode<'de>: Default {
 
     fn number(_: i64) -> Option<Self> {
         None
+    }
+
+    /// Tools whose only numbers are floats write a port as 80.0.
+    fn float(number: f64) -> Option<Self> {
+        let whole = (number == f64::from(number as i32)).then_some(number as i64);
+        whole.and_then(Self::number)
     }
 
     fn flag(_: bool) -> Option<Self> {
@@ -159,9 +168,7 @@ impl<'de, T: Decode<'de>> Visitor<'de> for InPlace<'_, T> {
     }
 
     fn visit_f64<E>(self, number: f64) -> Result<(), E> {
-        // Tools whose only numbers are floats write a port as 80.0.
-        let whole = (number == f64::from(number as i32)).then_some(number as i64);
-        self.fill(whole.and_then(T::number), format_args!("{number:?}"))
+        self.fill(T::float(number), format_args!("{number:?}"))
     }
 
     #[inline]
@@ -301,6 +308,65 @@ impl<'de, T: Decode<'de>> Decode<'de> for First<T> {
     fn list<A: SeqAccess<'de>>(&mut self, list: A, faults: &mut Faults) -> Result<(), A::Error> {
         self.0 = None;
         each_entry(list, faults, |entry| _ = self.0.get_or_insert(entry))
+    }
+}
+
+/// Anything, as a tree.
+impl<'de> Decode<'de> for Value {
+    const WANTED: &'static str = "a smaller number, or text";
+
+    fn text(text: Text<'de>) -> Result<Self, Text<'de>> {
+        Ok(text.into())
+    }
+
+    fn number(number: i64) -> Option<Self> {
+        Some(number.into())
+    }
+
+    fn float(number: f64) -> Option<Self> {
+        serde_json::Number::from_f64(number).map(Self::Number)
+    }
+
+    fn flag(flag: bool) -> Option<Self> {
+        Some(flag.into())
+    }
+
+    fn list<A: SeqAccess<'de>>(&mut self, list: A, faults: &mut Faults) -> Result<(), A::Error> {
+        let mut entries = Vec::<Self>::new();
+        entries.list(list, faults).map(|()| *self = entries.into())
+    }
+
+    fn map<A: MapAccess<'de>>(&mut self, map: A, faults: &mut Faults) -> Result<(), A::Error> {
+        let mut fields = Map::new();
+        each_key(map, faults, |key, map, faults| {
+            faults.tree_value(&mut fields, key, map)
+        })?;
+        *self = fields.into();
+        Ok(())
+    }
+}
+
+impl Faults {
+    /// Adds the value of a key to a tree, whose size the limits bound.
+    pub fn tree_value<'de, A: MapAccess<'de>>(
+        &mut self,
+        fields: &mut Map<String, Value>,
+        key: &str,
+        map: &mut A,
+    ) -> Result<(), A::Error> {
+        if fields.contains_key(key) {
+            self.add(format_args!("the key is given twice"));
+        } else if fields.len() >= limits::TREE_KEYS || self.objects > limits::LIST_ENTRIES {
+            self.add(format_args!(
+                "the object has far more keys than any that we read"
+            ));
+        } else {
+            let value = fields.entry(key).or_insert(Value::Null);
+            map.next_value_seed(InPlace(value, self))?;
+            self.objects += usize::from(value.is_object());
+            return Ok(());
+        }
+        map.next_value::<IgnoredAny>().map(drop)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Kubernetes objects, cut down to what a proxy needs.
 
+mod annotations;
 mod check;
 pub(crate) mod decode;
 mod node;
@@ -14,6 +15,7 @@ use ipnet::IpNet;
 
 use crate::address::parse_network;
 use crate::notice::Notice;
+pub(crate) use annotations::Weights;
 use check::Notices;
 use decode::Fault;
 pub(crate) use node::NodeSpec;

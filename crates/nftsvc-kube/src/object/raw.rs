@@ -60,7 +60,12 @@ records! {
     struct Annotations<'de> {
         "endpoints.kubernetes.io/last-change-trigger-time" => trigger_time: Label<'de>,
         "nftsvc/balancing" => balancing: Label<'de>,
+        "nftsvc/forwarding" => forwarding: Label<'de>,
+        "nftsvc/hash-buckets" => hash_buckets: Label<'de>,
+        "nftsvc/port-ranges" => port_ranges: Label<'de>,
         "nftsvc/skip" => skip: Label<'de>,
+        "nftsvc/source-translation" => source_translation: Label<'de>,
+        "nftsvc/weights" => weights: Label<'de>,
     }
 
     struct Spec<'de> {

@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use nftsvc::{Balancing, IpVersion, Policy, Protocol, Sources};
 
+use super::annotations::Extras;
 use super::check::{FirstFault, Notices, PROTOCOLS};
 use super::decode::{Fault, Label};
 use super::raw::{Audience, Raw, Spec};
@@ -32,6 +33,7 @@ pub(crate) struct ServiceSpec {
     pub external_policy: Policy,
     pub affinity: Option<Duration>,
     pub balancing: Balancing,
+    pub extras: Option<Box<Extras>>,
     pub health_check_port: Option<u16>,
     pub fault: Option<Box<Fault>>,
 }
@@ -65,6 +67,7 @@ impl ServiceSpec {
         let skip = annotation("nftsvc/skip", &annotations.skip, skips, notices);
         let balancing = &annotations.balancing;
         let balancing = annotation("nftsvc/balancing", balancing, BALANCINGS, notices);
+        let extras = Extras::new(annotations, &ports, &cluster_ips, notices);
 
         let served = |ip: &IpAddr| cluster_ips.iter().any(|own| own.is_ipv4() == ip.is_ipv4());
         let mut external_ips = notices.each("spec.externalIPs", &spec.external_ips, parse_ip);
@@ -89,6 +92,7 @@ impl ServiceSpec {
             external_policy,
             affinity,
             balancing,
+            extras,
             health_check_port: Some(spec.health_check_port).filter(|&port| checked && port != 0),
             fault: fault.0,
         })

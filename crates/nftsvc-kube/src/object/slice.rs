@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use nftsvc::{IpVersion, Protocol, Readiness};
 
+use super::annotations::Weights;
 use super::check::{FirstFault, Notices, PROTOCOLS};
 use super::decode::Fault;
 use super::raw::{self, Audience, Raw};
@@ -18,6 +19,7 @@ pub(crate) struct Slice {
     pub owner: Option<Arc<str>>,
     pub ports: Box<[SlicePort]>,
     pub endpoints: Box<[SliceEndpoint]>,
+    pub weights: Option<Box<Weights>>,
     /// When the change behind this version happened, for the metric of programming latency.
     pub trigger: Option<(IpVersion, SystemTime)>,
     pub fault: Option<Box<Fault>>,
@@ -105,6 +107,7 @@ impl Slice {
             owner,
             ports: ports.into(),
             endpoints: endpoints.into(),
+            weights: Weights::new(&raw.metadata.annotations, notices),
             trigger: version.zip(time.map(Into::into)),
             fault: fault.0.filter(|_| !named),
             node_names,
@@ -115,6 +118,7 @@ impl Slice {
     pub fn serves_like(&self, other: &Self) -> bool {
         (&self.owner, &self.ports, &self.endpoints, &self.fault)
             == (&other.owner, &other.ports, &other.endpoints, &other.fault)
+            && self.weights == other.weights
     }
 
     /// Works out which endpoints are on the node of this name, and forgets the other names.

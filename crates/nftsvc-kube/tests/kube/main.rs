@@ -1,10 +1,12 @@
 //! Objects and configuration, through the public API. Nothing here touches the kernel.
 
+mod annotations;
 mod cluster;
 mod config;
 mod files;
 mod limits;
 mod node;
+mod plain;
 mod services;
 
 use nftsvc::{Config, Service};
