@@ -11,6 +11,7 @@ CLUSTER_TOOLS=(kubernetes-client=1.34.3 kubernetes-helm=4.2.0 coredns=1.8.4 buil
 # buildah does not start without netavark.
 CONTAINER_RUNTIME=(containerd runc containernetworking-plugins netavark)
 CARGO_DENY=0.19.0
+OLDEST_RUST=1.88.0
 SEMVER_CHECKS=0.51.0
 RATTLER=py-rattler==0.28.0
 
@@ -121,6 +122,13 @@ install_cluster_tools() {
 install_cargo_deny() {
     install_from_conda "$CACHE/cargo-deny-$CARGO_DENY" "cargo-deny=$CARGO_DENY"
     PATH=$PATH:$CACHE/cargo-deny-$CARGO_DENY/bin
+}
+
+# Without the C compiler that conda-forge would bring along: the machine has one.
+install_oldest_rust() {
+    local home=$CACHE/rust-$OLDEST_RUST
+    install_from_conda "$home" --no-deps "rust=$OLDEST_RUST" "rust-std-$(uname -m)-unknown-linux-gnu=$OLDEST_RUST"
+    export OLDEST_RUST_BIN=$home/bin
 }
 
 # Neither Debian nor conda-forge has it, and it takes minutes to compile even without optimisation. So it compiles
