@@ -115,8 +115,9 @@ fn settings(mut tree: Value, fault: Option<Box<Fault>>) -> Result<Option<Config>
     let read = |tree: &Value| format::read::<Document, _>(tree).map_err(|error| error.to_string());
     // A newer version explains whatever else is wrong.
     _ = read(&json!({"version": tree["version"]}))?;
-    if tree.get("damaged").is_some() {
-        return Err("this is what `status --json` prints; `status --export` writes input".into());
+    if tree.get("table").is_some() {
+        let hint = "If this is from `status --json`, use `status --export`";
+        return Err(format!("table: it belongs under settings. {hint}"));
     }
     fault.map_or(Ok(()), |fault| Err(fault.to_string()))?;
     quote_names(&mut tree, false);

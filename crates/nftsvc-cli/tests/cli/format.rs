@@ -131,10 +131,11 @@ fn apply_takes_an_export_back_and_writes_nothing() {
 #[test]
 fn an_export_names_the_service_that_it_cannot_give_exactly() {
     node();
-    let text = "{id: odd, balancing: flow-hash, hashBuckets: 4096, ports: [{port: 80,
-        frontends: [{kind: clusterIP, address: 10.96.0.1}], endpoints: [{address: 10.244.0.1, weight: 60001},
-        {address: 10.244.0.2, weight: 47}, {address: 10.244.0.3, weight: 77}, {address: 10.244.0.4, weight: 113}]}]}";
-    on_file(&["apply"], text).exits(0);
+    let endpoint = |n: u32| json!({"address": format!("10.244.1.{n}"), "weight": 1000 + 377 * n});
+    let port = json!({"port": 80, "frontends": [{"kind": "clusterIP", "address": "10.96.0.1"}],
+        "endpoints": (1..40).map(endpoint).collect::<Value>()});
+    let odd = json!({"id": "odd", "balancing": "flow-hash", "hashBuckets": 256, "ports": [port]});
+    on_file(&["apply"], &odd.to_string()).exits(0);
     let export = nftsvc(&["status", "--export"], "")
         .exits(0)
         .says("would change Service odd");

@@ -169,22 +169,23 @@ impl<'a> Served<'a> {
             is_found |= !all.contains_key(&to);
             (all.entry(to)).or_insert_with(|| Endpoint::remote(to).readiness(readiness));
         }
-        // A range has lost its affinity if some endpoint serves it on other ports.
-        let to = first.destination;
-        let needs_shift = has_affinity
-            && self.routes.iter().all(|it| it.pool.affinity().is_none())
-            && to.is_range()
-            && all.keys().all(|it| it.port == to.port);
-        let port = match needs_shift {
-            true => {
-                if to.port == 1 {
-                    2
-                } else {
-                    1
-                }
-            }
-            false => to.port,
+        // A range has no affinity if some endpoint serves it on other ports.
+        let ports = |with_affinity| {
+            let routes = self
+                .routes
+                .iter()
+                .filter(move |it| it.pool.affinity().is_some() == with_affinity);
+            routes.map(|it| it.destination.port)
         };
+        let needs_shift = has_affinity
+            && first.destination.is_range()
+            && ports(false).any(|port| all.keys().all(|it| it.port == port));
+        let other = (1..=u16::MAX).find(|&it| ports(false).all(|port| port != it));
+        let other = other.filter(|_| needs_shift);
+        let port = ports(true)
+            .next()
+            .or(other)
+            .unwrap_or(first.destination.port);
         let is_needed = needs_shift || (needs_another && !is_found);
         let stand_in = is_needed.then(|| stand_in(version, port).readiness(readiness));
         all.into_values().chain(stand_in).collect()
