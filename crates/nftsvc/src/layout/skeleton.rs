@@ -154,10 +154,15 @@ pub(crate) fn probe_hashing(config: &Config, family: Family) -> Transaction {
 /// Other settings and the Services only add chains and rules to those of an empty table with the
 /// defaults, and none of our chains is ever empty. A rule that was replaced is not noticed.
 pub(crate) fn damage(table: &Table) -> Option<Problem> {
-    static LEAST: LazyLock<[Table; 2]> = LazyLock::new(|| {
-        [IpVersion::V4, IpVersion::V6].map(|it| skeleton(&Config::new(), it, &Shape::default()))
+    static LEAST: LazyLock<[[Table; 2]; 2]> = LazyLock::new(|| {
+        [Masquerade::default(), Masquerade::Sets].map(|masquerade| {
+            let config = Config::new().masquerade(masquerade);
+            [IpVersion::V4, IpVersion::V6].map(|it| skeleton(&config, it, &Shape::default()))
+        })
     });
-    let least = LEAST.iter().find(|it| it.family() == table.family())?;
+    let has_no_mark = table.get(&Tier::Port.sets().departed[0]).is_some();
+    let least = &LEAST[usize::from(has_no_mark)];
+    let least = least.iter().find(|it| it.family() == table.family())?;
     let rules = |table: &Table, name| table.chain(name).map_or(0, |chain| chain.rules().len());
     // An older layout has other chains.
     let is_newest = table
