@@ -213,13 +213,9 @@ impl<'a> Printer<'a> {
                 joined(&test.mask, data_type, ",")
             );
         }
-        match operand {
-            Operand::Set(set) => self.key(expression, set).fmt(f)?,
-            Operand::Value(_)
-                if let (Expression::Fib(_), Some(call)) = (expression, expression.call()) =>
-            {
-                self.call(f, call, &[])?
-            }
+        match (operand, expression, expression.call()) {
+            (Operand::Set(set), ..) => self.key(expression, set).fmt(f)?,
+            (Operand::Value(_), Expression::Fib(_), Some(call)) => self.call(f, call, &[])?,
             _ => self.write(f, expression, &[])?,
         }
         // Without a sign, flags would mean "any of", and a number could continue the expression.
@@ -234,10 +230,10 @@ impl<'a> Printer<'a> {
             Comparison::Ge => " >= ",
         })?;
         match operand {
-            Operand::Value(constant) if let Some(name) = self.names.get(data_type, constant) => {
-                quoted(name).fmt(f)
-            }
-            Operand::Value(constant) => value(constant, data_type).fmt(f),
+            Operand::Value(constant) => match self.names.get(data_type, constant) {
+                Some(name) => quoted(name).fmt(f),
+                None => value(constant, data_type).fmt(f),
+            },
             Operand::Prefix(start, len) => prefix(start, *len, data_type).fmt(f),
             Operand::Range(bounds) => span(&bounds[0], &bounds[1], data_type).fmt(f),
             Operand::Set(set) => self.set(set).fmt(f),

@@ -113,10 +113,12 @@ fn describe_field(field: Field) -> Option<(u32, [u32; 3])> {
 
 /// The kind of an expression and its numbers, which are entries 0, 1 and so on.
 fn describe(part: &Expression) -> Option<(u32, Vec<u32>)> {
+    if let Expression::Field(field) = *part
+        && let Some((kind, numbers)) = describe_field(field)
+    {
+        return Some((kind, numbers[..if kind == PAYLOAD { 2 } else { 3 }].into()));
+    }
     Some(match *part {
-        Expression::Field(field) if let Some((kind, numbers)) = describe_field(field) => {
-            (kind, numbers[..if kind == PAYLOAD { 2 } else { 3 }].into())
-        }
         Expression::Payload { base, offset, len } => (
             PAYLOAD,
             vec![

@@ -131,8 +131,10 @@ impl Lifter<'_> {
             b"fwd" if a.get(fwd::ADDRESS).is_none() => {
                 Statement::Fwd(self.optional(a.u32(fwd::DEVICE), DataType::IFINDEX)??)
             }
-            _ if let Some(statement) = simple::lift(name, a) => statement,
-            _ => return self.call(Call::read(name, a)?, a),
+            _ => match simple::lift(name, a) {
+                Some(statement) => statement,
+                None => return self.call(Call::read(name, a)?, a),
+            },
         };
         self.push(statement)
     }
