@@ -163,7 +163,22 @@ impl<'a> Served<'a> {
         } else {
             Readiness::Lingering
         };
-        let counted = self.routes.iter().flat_map(|it| &it.counted);
+        // A range without an endpoint in use does not record the ports of those that it counts.
+        let is_vague =
+            |it: &&&Route| it.destination.is_range() && it.all_endpoints().next().is_none();
+        let exact = (self.routes.iter().filter(|it| !is_vague(it))).flat_map(|it| &it.counted);
+        let mut known = BTreeSet::from_iter(
+            all.keys()
+                .copied()
+                .chain(exact.clone().copied())
+                .map(|it| it.ip),
+        );
+        let vague = self
+            .routes
+            .iter()
+            .filter(is_vague)
+            .flat_map(|it| &it.counted);
+        let counted = exact.chain(vague.filter(|it| known.insert(it.ip)));
         let mut is_found = false;
         for &to in counted.chain(direct.map(|it| &it.0)) {
             is_found |= !all.contains_key(&to);
