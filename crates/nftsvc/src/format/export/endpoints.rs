@@ -48,6 +48,13 @@ fn is_same(a: &Pool, b: &Pool) -> bool {
     }
 }
 
+/// Where connections are counted, each route of a port knows of all of its endpoints.
+fn counts_alike(a: &Route, b: &Route) -> bool {
+    let known =
+        |it: &Route| BTreeSet::from_iter(it.all_endpoints().chain(&it.counted).map(|to| to.ip));
+    (a.counted.is_empty() && b.counted.is_empty()) || known(a) == known(b)
+}
+
 /// Gives each undecided pool a policy, if that can be done.
 fn decide<'a>(
     mut pools: Pools<'a>,
@@ -90,8 +97,9 @@ impl<'a> Served<'a> {
             [0, 1].map(|it| self.pools[it].or(its[it])),
             self.undecided.iter().copied(),
         )?;
-        let refuses_alike = (self.routes.first()).is_none_or(|it| it.refuses == route.refuses);
-        (refuses_alike && pairs.all(|(a, b)| is_same(a, b))).then_some(shares_a_pool)
+        let is_alike = (self.routes.first())
+            .is_none_or(|it| it.refuses == route.refuses && counts_alike(it, route));
+        (is_alike && pairs.all(|(a, b)| is_same(a, b))).then_some(shares_a_pool)
     }
 
     pub fn take(&mut self, route: &'a Route) {
