@@ -131,7 +131,7 @@ impl Piece {
 
 pub(super) fn is_shifted(route: &Route) -> bool {
     let to = route.destination;
-    to.is_range() && route.all_endpoints().any(|it| it.port != to.port)
+    to.is_range() && (route.all_endpoints().chain(&route.counted)).any(|it| it.port != to.port)
 }
 
 #[cfg(test)]
