@@ -97,7 +97,8 @@ impl Probe {
         states.windows(2).any(|pair| {
             match [&pair[0], &pair[1]].map(|it| Some(self.owner(it)?.1.translation)) {
                 [Some(before), Some(after)] => before != after,
-                [before, _] => before == Some(Translation::Address),
+                [None, after] => after.is_some_and(|it| it != Translation::Automatic),
+                [before, None] => before == Some(Translation::Address),
             }
         })
     }

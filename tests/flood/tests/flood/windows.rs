@@ -239,7 +239,8 @@ fn a_service_with_a_source_address_comes_and_goes() {
         translation: Translation::Address,
         ..open(&[REMOTE])
     };
-    check(1, [State::default(), only(spec.clone())]);
-    let states = [beside(&spec).with(1, spec.clone()), beside(&spec)];
-    assert_eq!(windows(0, states), [true, false]);
+    let (first, second) = (beside(&spec), beside(&spec).with(1, spec.clone()));
+    assert_eq!(windows(1, [State::default(), only(spec)]), [true, false]);
+    check(1, [first.clone(), second.clone()]);
+    assert_eq!(windows(0, [second, first]), [true, false]);
 }
