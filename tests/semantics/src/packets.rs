@@ -26,6 +26,8 @@ pub fn fuzz(bytes: &[u8]) {
             "the order matters: {services:#?}"
         );
     }
+    let damage = Explainer::new(&Config::new(), &tables).problems().next();
+    assert_eq!(damage, None, "{config:?}");
     let mut judge = Judge::new(&config, &services, tables);
     for _ in 0..48 {
         let probe = generator.probe(&services);
