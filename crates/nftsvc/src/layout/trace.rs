@@ -49,7 +49,10 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
         return clues;
     }
     let lookups = || Lookup::all(to.version());
-    for tier in Tier::ALL {
+    let statements = step.rule().map_or(&[][..], |rule| rule.statements());
+    // A rule that returns has found a frontend that is not the packet's.
+    let is_passed_by = statements.last() == Some(&Statement::Verdict(Verdict::Return));
+    for tier in Tier::ALL.into_iter().filter(|_| !is_passed_by) {
         let keyed =
             [&tier.sets().frontends, HOST_PORTS.id(tier)].map(|set| (set, found(set.name())));
         let is_it = |it: &Lookup| {
@@ -62,7 +65,6 @@ pub(crate) fn clues(table: &Table, step: &Step, to: Destination) -> Vec<Clue> {
         clues.extend(lookup.and_then(|it| frontend(table, it, to)));
     }
     let chain = step.chain();
-    let statements = step.rule().map_or(&[][..], |rule| rule.statements());
     let has = |test: fn(&Statement) -> bool| statements.iter().any(test);
     if has(|it| matches!(it, Statement::Nat(_))) {
         clues.push(Clue::Translated);
