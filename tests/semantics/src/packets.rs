@@ -229,7 +229,8 @@ impl<'a> Judge<'a> {
             .cloned()
             .unwrap_or_default();
         given.retain(|endpoint| served.endpoints.values().any(|it| it.endpoint == *endpoint));
-        if !given.is_empty() {
+        // A port has no affinity at a frontend that shifts its range.
+        if !given.is_empty() && served.affinity.is_some() {
             require(
                 odds.len() == 1 && odds.keys().all(|it| given.contains(it)),
                 "affinity is lost",
