@@ -242,5 +242,5 @@ fn a_service_with_a_source_address_comes_and_goes() {
     let (first, second) = (beside(&spec), beside(&spec).with(1, spec.clone()));
     assert_eq!(windows(1, [State::default(), only(spec)]), [true, false]);
     check(1, [first.clone(), second.clone()]);
-    assert_eq!(windows(0, [second, first]), [true, false]);
+    assert_eq!(windows(0, [second, first]), [true, true]);
 }

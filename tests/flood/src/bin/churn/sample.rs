@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use nftsvc::nftwire::{Connection, Table};
+use nftsvc::nftwire::{Chain, Connection, Rule, Table};
 
 /// Each figure, and by how much it may grow. The allocator's spare pages vary, and so does the
 /// spare capacity of collections.
@@ -31,13 +31,19 @@ impl Sample {
         let tables = kernel.ruleset().expect("the ruleset");
         let chains = || tables.iter().flat_map(Table::chains);
         let sets = || tables.iter().flat_map(Table::sets);
+        // How many vacant seats there are, and over how many maps the others lie, depends on history.
+        // Both have a bound, which the fuzzer's histories check.
+        let rules = chains().flat_map(|chain| chain.rules().iter().map(move |it| (chain, it)));
+        let is_vacant = |(chain, rule): &(&Chain, &Rule)| {
+            chain.name().starts_with("affinity-") && rule.statements().len() == 1
+        };
         Self([
             resident.and_then(|kib| kib.parse().ok()).expect("VmRSS"),
             heap,
             std::fs::read_dir("/proc/self/fd").expect("/proc").count(),
             chains().count(),
-            chains().map(|chain| chain.rules().len()).sum(),
-            sets().count(),
+            rules.filter(|it| !is_vacant(it)).count(),
+            sets().filter(|it| !it.name().contains("seats-")).count(),
             sets().map(|set| set.len()).sum(),
         ])
     }
