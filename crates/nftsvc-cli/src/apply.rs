@@ -49,6 +49,7 @@ impl Apply {
             Dataplane::options()
                 .self_repair(false)
                 .rebuild(rebuild)
+                .end_sctp_associations(true)
                 .open(config)
         };
         let tables = |it: &Config| {

@@ -1,6 +1,6 @@
 //! `nftsvc flows`.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::net::{IpAddr, SocketAddr};
@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::Args;
 use nftsvc::nftwire::conntrack::{Filter, Flow};
 use nftsvc::nftwire::{Connection, CtStatus, Proto};
-use nftsvc::{Dataplane, IpVersion, OneLine, Protocol, Route};
+use nftsvc::{Dataplane, Destination, IpVersion, OneLine, Protocol, Route};
 use serde_json::json;
 
 use crate::options::{TableOptions, with_remedy};
@@ -59,66 +59,92 @@ impl Flows {
     }
 }
 
-fn number(protocol: Protocol) -> Option<Proto> {
-    match protocol {
-        Protocol::Tcp => Some(Proto::TCP),
-        Protocol::Udp => Some(Proto::UDP),
-        Protocol::Sctp => Some(Proto::SCTP),
-        _ => None,
-    }
-}
+const PROTOCOLS: [(Protocol, Proto); 3] = [
+    (Protocol::Tcp, Proto::TCP),
+    (Protocol::Udp, Proto::UDP),
+    (Protocol::Sctp, Proto::SCTP),
+];
 
 /// What the routes of one version have in common, which the kernel can select by. `None` without any.
 fn filter(version: IpVersion, routes: &[&Route]) -> Option<Filter> {
     let all = routes.iter().map(|route| route.destination());
     let mut all = all.filter(|it| it.version() == version);
     let (first, mut filter) = (all.next()?, Filter::new(version));
-    if all.clone().all(|it| it.protocol() == first.protocol()) {
-        filter = filter.protocol(number(first.protocol())?);
+    let is_common =
+        |it: &&(Protocol, _)| all.clone().chain([first]).all(|to| to.protocol() == it.0);
+    if let Some(&(_, number)) = PROTOCOLS.iter().find(is_common) {
+        filter = filter.protocol(number);
     }
-    if all.all(|it| it.port() == first.port()) {
+    let has_port = |it: Destination| !is_wide(it) && it.port() == first.port();
+    if all.chain([first]).all(has_port) {
         filter = filter.destination_port(first.port());
     }
     Some(filter)
 }
 
+/// Whether it is a range or a whole address.
+fn is_wide(to: Destination) -> bool {
+    to.port() != to.last_port() || to.protocol() == Protocol::Any
+}
+
 struct Frontends<'a> {
-    /// Each with its Service and its endpoints. A node port has the unspecified address.
-    by_destination: HashMap<(Proto, SocketAddr), (&'a str, Vec<SocketAddr>)>,
+    /// Each with its sorted endpoints, by address, protocol and first port. One on all of the node's
+    /// addresses has the unspecified address. Ranges and whole addresses are in the second.
+    by_start: [BTreeMap<Start, (&'a Route, Vec<SocketAddr>)>; 2],
     local: HashSet<IpAddr>,
 }
 
+type Start = (IpAddr, Protocol, u16);
+
 impl<'a> Frontends<'a> {
     fn new(routes: impl Iterator<Item = &'a Route>, local: Vec<IpAddr>) -> Self {
-        let entry = |route: &'a Route| {
+        let mut by_start = [BTreeMap::new(), BTreeMap::new()];
+        for route in routes {
             let to = route.destination();
             let address = to.address().unwrap_or(to.version().unspecified());
             let mut endpoints = route.endpoints();
             endpoints.extend(route.outside_endpoints().into_iter().flatten());
             endpoints.sort_unstable();
-            let key = (number(to.protocol())?, (address, to.port()).into());
-            Some((key, (route.service(), endpoints)))
-        };
+            let start = (address, to.protocol(), to.port());
+            by_start[usize::from(is_wide(to))].insert(start, (route, endpoints));
+        }
         Self {
-            by_destination: routes.filter_map(entry).collect(),
+            by_start,
             local: local.into_iter().collect(),
         }
     }
 
     fn describe(&self, flow: Flow) -> Option<Row<'a>> {
-        let to = flow.original().destination();
-        let find = |ip| {
-            self.by_destination
-                .get(&(flow.protocol(), (ip, to.port()).into()))
+        let (to, endpoint) = (flow.original().destination(), flow.reply().source());
+        let protocol = PROTOCOLS.iter().find(|it| it.1 == flow.protocol());
+        let protocol = protocol.map_or(Protocol::Any, |it| it.0);
+        // Not every address of the node serves its ports, and only the translation shows which do.
+        let is_on_node = flow.is_dnat() && (to.ip().is_loopback() || self.local.contains(&to.ip()));
+        let node = is_on_node.then(|| IpVersion::of(to.ip()).unspecified());
+        let places = [to.ip()].into_iter().chain(node);
+        let [exact, wide] = &self.by_start;
+        let port = |ip| exact.get(&(ip, protocol, to.port()));
+        let range = |ip| {
+            let (_, found) = wide
+                .range((ip, protocol, 0)..=(ip, protocol, to.port()))
+                .next_back()?;
+            found
+                .0
+                .destination()
+                .covers(protocol, to.port())
+                .then_some(found)
         };
-        // Not every address of the node serves node ports, and only the translation shows which do.
-        let may_be_node_port = flow.is_dnat() && self.local.contains(&to.ip());
-        let node_port = || find(IpVersion::of(to.ip()).unspecified()).filter(|_| may_be_node_port);
-        let (service, endpoints) = find(to.ip()).or_else(node_port)?;
-        let endpoint = flow.reply().source();
-        let is_serving = endpoints.binary_search(&endpoint).is_ok();
+        let (route, endpoints) = (places.clone().find_map(port))
+            .or_else(|| places.clone().find_map(range))
+            .or_else(|| wide.get(&(to.ip(), Protocol::Any, 0)))?;
+        // An endpoint names the first port of its range.
+        let first = endpoint
+            .port()
+            .checked_sub(to.port() - route.destination().port());
+        let is_serving =
+            first.is_some_and(|it| endpoints.binary_search(&(endpoint.ip(), it).into()).is_ok());
         Some(Row {
-            service,
+            service: route.service(),
             endpoint: (flow.is_dnat() || is_serving).then_some(endpoint),
             is_serving,
             flow,

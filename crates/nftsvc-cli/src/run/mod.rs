@@ -147,7 +147,9 @@ impl Run {
         if self.init_only {
             return tuning::set_conntrack(&config.conntrack).map(|()| Outcome::Done);
         }
-        let options = Dataplane::options().rebuild(self.rebuild);
+        let options = Dataplane::options()
+            .rebuild(self.rebuild)
+            .end_sctp_associations(true);
         let dataplane = options.open(cluster.config()).map_err(with_remedy)?;
         let shared = Arc::new(Shared {
             served: Mutex::new(dataplane.config().clone()),

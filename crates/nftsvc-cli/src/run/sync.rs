@@ -340,6 +340,7 @@ fn clean_flows(shared: Arc<Shared>) -> Result<mpsc::Sender<FlowCleanup>> {
     let (sender, jobs) = mpsc::channel::<FlowCleanup>();
     process::spawn("flows", move || {
         while let Ok(job) = jobs.recv() {
+            std::thread::sleep(job.pause());
             let start = Instant::now();
             match jobs.try_iter().last().unwrap_or(job).run() {
                 Ok(cleaned) => shared.metrics.cleaned(&cleaned, start.elapsed()),

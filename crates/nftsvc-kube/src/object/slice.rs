@@ -90,10 +90,12 @@ impl Slice {
         let listed = if unused { &[] } else { &raw.endpoints[..] };
         let mut node_names = String::with_capacity(listed.iter().map(|e| e.node_name.len()).sum());
         let mut endpoints = Vec::with_capacity(listed.len());
+        let has_sctp = ports.iter().any(|port| port.protocol == Protocol::Sctp);
         for (index, endpoint) in listed.iter().enumerate() {
             match SliceEndpoint::new(endpoint, version) {
-                Ok(None) => {}
-                Ok(Some(usable)) => {
+                // Only SCTP associations outlast their endpoint's serving.
+                Ok(it) if it.readiness == Readiness::Down && !has_sctp => {}
+                Ok(usable) => {
                     node_names.push_str(&endpoint.node_name);
                     endpoints.push(usable);
                 }
@@ -145,8 +147,7 @@ fn has_too_many_hints(endpoint: &raw::Endpoint<'_>) -> bool {
 }
 
 impl SliceEndpoint {
-    /// `None` for an endpoint that is neither ready nor serving.
-    fn new(raw: &raw::Endpoint<'_>, version: Option<IpVersion>) -> Result<Option<Self>, String> {
+    fn new(raw: &raw::Endpoint<'_>, version: Option<IpVersion>) -> Result<Self, String> {
         // The API says that an endpoint's addresses are interchangeable, and that one is used.
         let text = raw.addresses.0.as_ref().ok_or("there is no address")?;
         let ip = parse_ip(text)?;
@@ -159,7 +160,7 @@ impl SliceEndpoint {
         let conditions = &raw.conditions;
         let readiness = match (conditions.ready, conditions.serving, conditions.terminating) {
             (None | Some(true), _, _) => Readiness::Ready,
-            (_, Some(false), _) => return Ok(None),
+            (_, Some(false), _) => Readiness::Down,
             (_, _, Some(true)) => Readiness::Draining,
             _ => Readiness::Lingering,
         };
@@ -169,12 +170,12 @@ impl SliceEndpoint {
             zones: names(zones),
             nodes: names(nodes),
         };
-        Ok(Some(Self {
+        Ok(Self {
             ip,
             readiness,
             place: Place::Unknown,
             hints: (!zones.is_empty() || !nodes.is_empty()).then(|| Box::new(hints())),
             node_name_length: raw.node_name.len() as u32,
-        }))
+        })
     }
 }

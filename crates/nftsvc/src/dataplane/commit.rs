@@ -79,7 +79,7 @@ impl Dataplane {
     fn attempt(
         &mut self,
         missing: Option<&Missing>,
-        withdraw: Option<&mut Withdraw<'_>>,
+        mut withdraw: Option<&mut Withdraw<'_>>,
     ) -> Result<Report, Error> {
         let is_first = !self.has_committed();
         let owns_table = self.compiler.planner.desired.owns_table;
@@ -97,31 +97,30 @@ impl Dataplane {
         let config = &self.compiler.settings.config;
         self.kernel.refresh(config, &may_replace)?;
         let read = clock();
-        let staged = self.compiler.stage(self.kernel.snapshot(), missing)?;
+        let mut staged = self.compiler.stage(self.kernel.snapshot(), missing)?;
         report.timings.read = read - start;
         report.timings.compile = clock() - read;
 
+        if let Some(withdraw) = &mut withdraw {
+            withdraw(&staged.commit.changes);
+        }
+        let entry = self.flows.enter(&mut staged.commit, self.kernel.snapshot());
         let transaction = &staged.commit.transaction;
         let refused = |error| Error::refused(error, transaction);
-        let Some(withdraw) = withdraw else {
+        if withdraw.is_none() {
             let start = clock();
             self.kernel.connection.check(transaction).map_err(refused)?;
             report.timings.kernel = clock() - start;
             report.commit = staged.commit;
             return Ok(report);
-        };
-        withdraw(&staged.commit.changes);
-        let mut ledger = self.flows.ledger_for(&staged.commit);
+        }
         let start = clock();
         let sent = self.kernel.commit(transaction, owns_table);
         report.timings.kernel = clock() - start;
-        if let (Err(_), Some(ledger)) = (&sent, &mut ledger) {
-            ledger.record_failure(&staged.commit.changes);
-        }
         let undoes_edit = sent.map_err(refused)?;
 
         report.commit = staged.apply();
-        if self.flows.record(ledger, &mut report.commit) {
+        if entry.confirm(&mut report.commit) {
             report.flows = Some(self.flows.clone());
         }
         report.repaired = !report.transaction().is_empty() && (is_unasked || undoes_edit);

@@ -15,6 +15,7 @@ pub struct Options {
     connection: Option<Connection>,
     no_self_repair: bool,
     rebuild: bool,
+    end_sctp: bool,
 }
 
 impl Dataplane {
@@ -63,6 +64,14 @@ impl Options {
         self
     }
 
+    /// Whether the [clean-up](crate::FlowCleanup) ends SCTP associations whose endpoint is no longer
+    /// listed at all, not even as [down](crate::Readiness::Down), and moves attempts that were never
+    /// answered. By default it leaves SCTP alone.
+    pub fn end_sctp_associations(mut self, on: bool) -> Self {
+        self.end_sctp = on;
+        self
+    }
+
     /// Opens the dataplane. See [`Dataplane::open`].
     ///
     /// # Errors
@@ -72,7 +81,7 @@ impl Options {
         let (settings, rebuild) = (Settings::new(config, Missing::default())?, self.rebuild);
         let connection = self.connection.map_or_else(Connection::open, Ok)?;
         let mut kernel = Kernel::new(connection, &settings.config, !self.no_self_repair)?;
-        let flows = Flows::new(kernel.connection.sibling()?);
+        let flows = Flows::new(kernel.connection.sibling()?, self.end_sctp);
         kernel.refresh(&settings.config, &|_| rebuild)?;
         kernel.end_call(false);
         let compiler = Compiler::new(settings, kernel.snapshot());

@@ -10,7 +10,7 @@ use crate::plan::Change;
 
 /// What a commit did.
 #[derive(Debug, Default)]
-#[must_use = "it lists problems, and holds the job that deletes stale UDP flows"]
+#[must_use = "it lists problems, and holds the job that deletes stale flows"]
 pub struct Report {
     pub(super) commit: Commit,
     pub(super) repaired: bool,
@@ -87,7 +87,7 @@ impl Report {
         self.timings
     }
 
-    /// The job that deletes the UDP flows that this commit, or an earlier one, made stale.
+    /// The job that deletes the flows that this commit, or an earlier one, made stale.
     pub fn into_flow_cleanup(self) -> FlowCleanup {
         FlowCleanup(self.flows)
     }

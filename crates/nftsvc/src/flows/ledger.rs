@@ -1,125 +1,166 @@
-//! Which endpoints may keep the flows of each UDP frontend, and which frontends need a look.
+//! What each frontend serves as of the last commit, and what a commit makes due.
 
-use std::net::IpAddr;
+use std::sync::Arc;
 
-use foldhash::HashMap;
-use ipnet::IpNet;
-use nftwire::{IpVersion, conntrack::Flow};
+use foldhash::{HashMap, HashSet};
 
-use crate::compiler::Commit;
-use crate::model::{AddrPort, Destination, Protocol};
-use crate::plan::Change;
-
-/// Sorted endpoints, or `None` for a Service that we did not compile, whose flows all stay.
-type Serving = Option<Box<[AddrPort]>>;
+use super::index::Index;
+use super::records::{Edit, Records};
+use super::work::{Work, retranslated};
+use crate::compiler::{Commit, Settings};
+use crate::layout::Snapshot;
+use crate::model::{Config, Destination, Protocol};
+use crate::plan::{Route, Served, Standing};
 
 #[derive(Debug, Default)]
-pub(crate) struct Ledger {
-    serving: HashMap<Destination, Serving>,
-    /// The frontends that may have stale flows, present or gone, and the commit that did it.
-    due: HashMap<Destination, u64>,
-    commits: u64,
-    node_port_networks: Vec<IpNet>,
+pub(super) struct Ledger {
+    pub served: Index<Served>,
+    pub settings: Option<Arc<Settings>>,
+    pub due: Work,
+    /// Whether a job has taken work from `due`, and not finished it.
+    pub is_unfinished: bool,
+    pub ends_sctp: bool,
+    records: Records,
 }
 
-/// What one walk of the conntrack table deals with: all that was due when it began.
-pub(super) struct Work {
-    version: IpVersion,
-    commits: u64,
-    pub only_port: Option<u16>,
+/// What becomes true when the kernel has a commit.
+pub(super) struct Draft {
+    gone: Vec<Destination>,
+    records: Edit,
+}
+
+/// What a commit's frontends are compared with, besides the ledger.
+struct Basis {
+    /// The routes that change, where the ledger may not have what the kernel had.
+    found: HashMap<Destination, Served>,
+    is_full: bool,
+    /// Whether the tables may have lost what only the ledger knows. If a full commit has nothing to
+    /// write, whoever changed them has kept the records too.
+    may_restore: bool,
 }
 
 impl Ledger {
-    pub fn concerns(commit: &Commit) -> bool {
-        let has_udp = !commit.notes.serving.is_empty() || udp_before(&commit.changes).count() > 0;
-        has_udp || commit.is_full || commit.settings.is_some()
-    }
-
-    /// Records a commit, and says whether any frontend is due. After a full one all are: the rules
-    /// may have been missing.
-    pub fn record(&mut self, commit: &mut Commit) -> bool {
-        self.commits += 1;
-        let networks = (commit.settings.as_ref()).map(|it| it.config.node_port_networks());
-        if let Some(networks) = networks.filter(|it| *it != self.node_port_networks) {
-            // An address that starts to serve node ports may have flows that went to the node itself.
-            let node_ports = self.serving.keys().filter(|it| it.is_on_node());
-            self.due.extend(node_ports.map(|&it| (it, self.commits)));
-            self.node_port_networks = networks;
-        }
-        let mut before: HashMap<Destination, Serving> = HashMap::default();
-        if commit.is_full {
-            before.extend(self.serving.drain().map(|(to, _)| (to, None)));
-        }
-        for destination in udp_before(&commit.changes) {
-            before.insert(destination, self.serving.remove(&destination).flatten());
-        }
-        for (destination, now) in commit.notes.serving.drain(..) {
-            let earlier = before.remove(&destination).flatten();
-            let earlier = earlier.or_else(|| self.serving.remove(&destination).flatten());
-            if let Some(now) = &now {
-                let stays = |endpoint| now.binary_search(endpoint).is_ok();
-                if !earlier.as_ref().is_some_and(|it| it.iter().all(stays)) {
-                    self.due.insert(destination, self.commits);
+    /// Notes what the commit makes due, and ends its transaction with the records for that. If it
+    /// is never sent, that costs a needless walk and no more: flows are judged by what is served.
+    pub fn draft(&mut self, commit: &mut Commit, snapshot: Option<&Snapshot>) -> Draft {
+        self.due.forget_old_attempts();
+        let (mut records, mut gone) = (self.records.edit(snapshot), Vec::new());
+        let mut basis = Basis {
+            found: HashMap::default(),
+            is_full: commit.is_full,
+            may_restore: commit.is_full && !commit.transaction.is_empty(),
+        };
+        for change in &commit.changes {
+            for old in change.before.iter().flat_map(Served::unlisted) {
+                let to = old.destination();
+                gone.extend(Route::find(change.after(), to).is_none().then_some(to));
+                if commit.is_full || self.served.get(to).is_none() {
+                    basis.found.insert(to, old);
                 }
             }
-            self.serving.insert(destination, now.or(earlier));
         }
-        let gone = before.into_keys();
-        self.due.extend(gone.map(|it| (it, self.commits)));
-        self.has_work()
+        let planned = commit.notes.served.iter().map(Served::destination);
+        if commit.is_full {
+            gone.extend(self.served.keys().chain(records.frontends()));
+        }
+        if !gone.is_empty() {
+            let present = HashSet::from_iter(planned.clone());
+            gone.retain(|it| !present.contains(it));
+            gone.sort_unstable();
+            gone.dedup();
+        }
+
+        // Rules that were missing, or other settings, may have left stale flows at any frontend.
+        let both = self.settings.as_ref().zip(commit.settings.as_ref());
+        if commit.is_full || both.is_some_and(|it| reach(&it.0.config) != reach(&it.1.config)) {
+            self.due.is_all = true;
+            let all = self.served.keys().chain(planned);
+            (all.filter(|it| self.ends_sctp || it.protocol != Protocol::Sctp))
+                .for_each(|it| self.due.dump(it));
+        }
+        for now in &mut commit.notes.served {
+            let to = now.destination();
+            self.served
+                .get(to)
+                .into_iter()
+                .for_each(|last| now.inherit(last));
+            self.compare(to, Some(now), &basis, &mut records);
+        }
+        (gone.iter()).for_each(|&to| self.compare(to, None, &basis, &mut records));
+        if let Some(settings) = commit.settings.as_ref().or(self.settings.as_ref()) {
+            records.write(&self.records, &settings.config, &mut commit.transaction);
+        }
+        Draft { gone, records }
     }
 
-    /// A commit whose answer was lost may have removed frontends, which no later read shows. The
-    /// next commit is a full one, and finds those of these that are gone.
-    pub fn record_failure(&mut self, changes: &[Change]) {
-        for destination in udp_before(changes) {
-            self.serving.entry(destination).or_default();
+    /// Makes a frontend due if it serves less than it did, or is new.
+    fn compare(&mut self, to: Destination, now: Option<&Served>, basis: &Basis, edit: &mut Edit) {
+        if to.protocol == Protocol::Sctp && !self.ends_sctp {
+            return;
         }
+        // An attempt is not worth a record: it lasts two minutes, and most changes are to TCP.
+        let is_recorded = to.protocol != Protocol::Tcp;
+        let standing = |it| now.map_or(Standing::Nothing, |now| now.standing(it));
+        let is_pooled = |it| now.is_some_and(|now| now.pooled(it) != Standing::Nothing);
+        let (known, found) = (self.served.get(to), basis.found.get(&to));
+        let is_named =
+            |old: &Served| old.spare.is_none() && now.is_some_and(|it| it.spare.is_some());
+        let mut is_due = !basis.is_full && known.is_none_or(is_named);
+        let (mut former, mut left) = (Vec::new(), HashSet::default());
+        for (old, is_written) in [(known, !basis.is_full || basis.may_restore), (found, true)] {
+            let Some(old) = old else { continue };
+            let mut unsettled = old.unsettled(now);
+            is_due |= unsettled.iter().any(|&it| standing(it) < old.standing(it));
+            let (terms, new) = (&old.route().terms, now.map(|it| &it.route().terms));
+            is_due |= new != Some(terms);
+            let is_retranslated = new.is_some_and(|new| new.own_source != terms.own_source);
+            former.extend(
+                unsettled
+                    .iter()
+                    .filter(|&&it| standing(it) == Standing::Nothing),
+            );
+            former.extend(is_retranslated.then(|| retranslated(to)));
+            if is_recorded && is_written {
+                unsettled.retain(|&it| old.pooled(it) != Standing::Nothing && !is_pooled(it));
+                left.extend(unsettled);
+                left.extend(is_retranslated.then(|| retranslated(to)));
+            }
+        }
+        if is_recorded {
+            let lasting = self
+                .records
+                .of(to)
+                .iter()
+                .filter(|it| basis.may_restore && !it.expires);
+            left.extend(lasting.map(|it| it.endpoint));
+            let unlisted = edit.update(&self.records, to, now, left);
+            is_due |= !unlisted.is_empty();
+            former.extend(unlisted);
+        }
+        if is_due {
+            self.due.add(to, former);
+        }
+    }
+
+    pub fn apply(&mut self, draft: Draft, commit: &mut Commit) {
+        if let Some(settings) = &commit.settings {
+            self.settings = Some(settings.clone());
+        }
+        draft.gone.into_iter().for_each(|it| self.served.remove(it));
+        self.served.reserve(commit.notes.served.len());
+        for served in std::mem::take(&mut commit.notes.served) {
+            self.served.entry(served.destination()).insert_entry(served);
+        }
+        self.records.apply(draft.records);
     }
 
     pub fn has_work(&self) -> bool {
-        !self.due.is_empty()
-    }
-
-    pub(super) fn work(&self, version: IpVersion) -> Option<Work> {
-        let due = self.due.keys().filter(|it| it.version() == version);
-        let mut ports = due.map(|it| it.port);
-        let first = ports.next()?;
-        Some(Work {
-            version,
-            commits: self.commits,
-            only_port: ports.all(|port| port == first).then_some(first),
-        })
-    }
-
-    pub(super) fn finish(&mut self, work: &Work) {
-        (self.due).retain(|due, commit| due.version() != work.version || *commit > work.commits);
-        self.due.shrink_to(2 * self.due.len());
-    }
-
-    pub(super) fn is_stale(&self, flow: &Flow, own_addresses: &[IpAddr]) -> bool {
-        let (sent_to, served_by) = (flow.original().destination(), flow.reply().source());
-        let ip = sent_to.ip();
-        let to = Destination::new(ip, Protocol::Udp, sent_to.port());
-        let serves_node_ports = self.node_port_networks.iter().any(|net| net.contains(&ip))
-            && own_addresses.contains(&ip);
-        let node_port = serves_node_ports.then(|| to.on_node());
-        let exact = Some(to).filter(|it| !it.is_on_node());
-        let mut frontends = exact.iter().chain(&node_port);
-        if !frontends.clone().any(|it| self.due.contains_key(it)) {
-            return false;
-        }
-        match frontends.find_map(|frontend| self.serving.get(frontend)) {
-            Some(Some(serving)) => serving.binary_search(&served_by.into()).is_err(),
-            Some(None) => false,
-            // The frontend is gone, and a flow that goes straight to the address is none of ours.
-            None => flow.is_dnat(),
-        }
+        self.is_unfinished || !self.due.is_empty()
     }
 }
 
-fn udp_before(changes: &[Change]) -> impl Iterator<Item = Destination> {
-    let routes = changes.iter().flat_map(Change::before);
-    let destinations = routes.map(|route| route.destination);
-    destinations.filter(|destination| destination.protocol == Protocol::Udp)
+/// The settings that say who reaches a frontend without being part of its route.
+fn reach(config: &Config) -> impl PartialEq {
+    let local = (config.loopback_host_ports, config.left_alone());
+    (config.node_port_networks(), &config.pods, local)
 }

@@ -1,50 +1,67 @@
-//! Deletes the UDP flows that no longer lead to a serving endpoint.
+//! Deletes the conntrack entries that have outlived their route.
 //!
-//! UDP has no teardown, so a client that keeps its port would keep its conntrack entry for ever.
+//! Rules see only a flow's first packet. A UDP stream never ends by itself, and every retransmission
+//! of a SYN follows the entry of the first.
 
+mod index;
+mod judge;
 mod ledger;
+mod records;
+mod walk;
+mod work;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use nftwire::conntrack::{Filter, Flow};
-use nftwire::{Connection, IpVersion, Proto};
+use nftwire::{Connection, IpVersion};
 
 use crate::compiler::Commit;
 use crate::error::Error;
-use ledger::Ledger;
+use crate::layout::Snapshot;
+use ledger::{Draft, Ledger};
+use walk::Walker;
 
-/// The most flows that are judged and deleted while a commit has to wait.
-const BATCH: usize = 256;
+/// The pause after a walk, as a multiple of its time, and at the most.
+const REST: u32 = 9;
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// What a dataplane shares with its clean-up jobs.
 #[derive(Debug)]
 pub(crate) struct Flows {
     ledger: Mutex<Ledger>,
-    /// Keeps the dataplane's namespace for a job on any thread.
-    connection: Mutex<Connection>,
+    /// Jobs take turns, and no commit takes it.
+    walker: Mutex<Walker>,
+    rested_at: Mutex<Option<Instant>>,
 }
 
+/// A commit on its way to the kernel. It holds the ledger, so that no job judges a flow of the new
+/// rules by the old ones.
+pub(crate) struct Entry<'a>(MutexGuard<'a, Ledger>, Draft);
+
 impl Flows {
-    pub fn new(connection: Connection) -> Arc<Self> {
+    pub fn new(connection: Connection, ends_sctp: bool) -> Arc<Self> {
+        let mut ledger = Ledger::default();
+        ledger.ends_sctp = ends_sctp;
         Arc::new(Self {
-            ledger: Mutex::default(),
-            connection: Mutex::new(connection),
+            ledger: Mutex::new(ledger),
+            walker: Mutex::new(Walker::new(connection)),
+            rested_at: Mutex::default(),
         })
     }
 
-    /// The ledger, if the commit may concern it. Hold it until [`Self::record`], so that no job judges
-    /// a flow of the new rules by the old ones.
-    pub fn ledger_for(&self, commit: &Commit) -> Option<MutexGuard<'_, Ledger>> {
-        Ledger::concerns(commit).then(|| lock(&self.ledger))
+    /// Adds to the transaction what a later process needs to finish the clean-up.
+    pub fn enter(&self, commit: &mut Commit, found: Option<&Snapshot>) -> Entry<'_> {
+        let mut ledger = lock(&self.ledger);
+        let draft = ledger.draft(commit, found);
+        Entry(ledger, draft)
     }
+}
 
-    /// Notes a commit that the kernel has, and says whether there is work for a job.
-    pub fn record(&self, ledger: Option<MutexGuard<'_, Ledger>>, commit: &mut Commit) -> bool {
-        match ledger {
-            Some(mut ledger) => ledger.record(commit),
-            // If the ledger is taken, a job is at work, and the commit need not wait for it.
-            None => self.ledger.try_lock().is_ok_and(|ledger| ledger.has_work()),
-        }
+impl Entry<'_> {
+    /// Notes that the kernel has the commit, and says whether there is work for a job.
+    pub fn confirm(mut self, commit: &mut Commit) -> bool {
+        self.0.apply(self.1, commit);
+        self.0.has_work()
     }
 }
 
@@ -52,14 +69,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Deletes the conntrack entries of UDP flows whose frontend changed and whose endpoint no longer
-/// serves it, or that began before the frontend existed.
+/// Deletes the conntrack entries that have outlived their route: UDP flows that the frontend would no
+/// longer send where they go, TCP attempts that were never answered, and on
+/// [request](crate::Options::end_sctp_associations) SCTP associations. An established TCP connection
+/// stays, and so does a flow that another program has sent elsewhere than to our endpoints.
 ///
 /// Run it after the commit, on any thread. It judges by the latest commit and not by the one that
 /// made it, so jobs may run late, at once or in any order. Work that a job does not finish, because
-/// it fails or is dropped, falls to the next one.
+/// it fails or is dropped, falls to the next one, also in the next process.
 #[derive(Debug)]
-#[must_use = "stale UDP flows stay until this runs"]
+#[must_use = "stale flows stay until this runs"]
 pub struct FlowCleanup(pub(crate) Option<Arc<Flows>>);
 
 /// What a [`FlowCleanup`] deleted.
@@ -70,6 +89,13 @@ pub struct Cleaned {
 }
 
 impl Cleaned {
+    fn add(&mut self, version: IpVersion, deleted: usize) {
+        match version {
+            IpVersion::V4 => self.v4 += deleted,
+            IpVersion::V6 => self.v6 += deleted,
+        }
+    }
+
     /// How many entries of this version were deleted.
     pub fn deleted(&self, version: IpVersion) -> usize {
         match version {
@@ -90,8 +116,19 @@ impl FlowCleanup {
         self.0.is_none()
     }
 
-    /// Does the work. It blocks while the kernel walks its conntrack table, once for each IP
-    /// version with changes, and holds a few hundred entries at a time.
+    /// How long a thread that runs the jobs should wait before this one, so that walks take a tenth
+    /// of its time however fast the commits come. It is 2 s at the most. The jobs that arrive
+    /// meanwhile can be dropped.
+    pub fn pause(&self) -> Duration {
+        let rested_at = self.0.as_ref().and_then(|it| *lock(&it.rested_at));
+        rested_at.map_or(Duration::ZERO, |it| {
+            it.saturating_duration_since(Instant::now())
+        })
+    }
+
+    /// Does the work, without the [pause](Self::pause). It blocks while the kernel walks its conntrack
+    /// table, once for each IP version and protocol with changes, and for 0.1 s if it finds stale
+    /// attempts, which may yet be answered. It holds a few thousand entries at the most.
     ///
     /// # Errors
     ///
@@ -100,36 +137,12 @@ impl FlowCleanup {
         let Some(flows) = self.0 else {
             return Ok(Cleaned::default());
         };
-        let (v4, v6) = (clean(&flows, IpVersion::V4)?, clean(&flows, IpVersion::V6)?);
-        tracing::debug!(deleted = v4 + v6, "cleaned up UDP flows");
-        Ok(Cleaned { v4, v6 })
-    }
-}
-
-fn clean(flows: &Flows, version: IpVersion) -> Result<usize, Error> {
-    let Some(work) = lock(&flows.ledger).work(version) else {
-        return Ok(0);
-    };
-    let connection = lock(&flows.connection);
-    let conntrack = connection.conntrack()?;
-    let own_addresses = connection.local_addresses()?;
-    drop(connection);
-
-    let mut filter = Filter::new(version).protocol(Proto::UDP);
-    if let Some(port) = work.only_port {
-        filter = filter.destination_port(port);
-    }
-    let mut entries = conntrack.flows(&filter)?;
-    let mut deleted = 0;
-    loop {
-        let mut batch: Vec<Flow> = entries.by_ref().take(BATCH).collect::<Result<_, _>>()?;
-        let mut ledger = lock(&flows.ledger);
-        let last = batch.len() < BATCH;
-        batch.retain(|flow| ledger.is_stale(flow, &own_addresses));
-        deleted += conntrack.delete(&batch)?;
-        if last {
-            ledger.finish(&work);
-            return Ok(deleted);
-        }
+        let mut walker = lock(&flows.walker);
+        let start = Instant::now();
+        let cleaned = walker.walk(&flows.ledger);
+        let pause = start.elapsed().saturating_sub(walker.idle) * REST;
+        let mut rested_at = lock(&flows.rested_at);
+        *rested_at = (*rested_at).max(Some(Instant::now() + pause.min(LONGEST_PAUSE)));
+        cleaned.inspect(|it| tracing::debug!(deleted = it.total(), "cleaned up flows"))
     }
 }

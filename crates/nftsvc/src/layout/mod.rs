@@ -12,6 +12,7 @@ pub(crate) mod counters;
 mod decode;
 mod departed;
 mod elements;
+pub(crate) mod former;
 mod keys;
 pub(crate) mod lease;
 mod load;

@@ -121,6 +121,7 @@ pub(super) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Ta
     if arrival::notes_addresses(shape) {
         table.add_set(arrival::host_port_ips(version));
     }
+    table.add_set(super::former::set(version));
     if config.lease.is_some() {
         table.add_set(lease::set());
     }

@@ -38,7 +38,8 @@ pub(crate) struct Hints {
     nodes: Box<[Box<str>]>,
 }
 
-/// What an endpoint is fit for. Established TCP and SCTP connections are never touched.
+/// What an endpoint is fit for. Established TCP connections are never touched, and SCTP
+/// associations last for as long as it is listed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Readiness {
@@ -50,7 +51,7 @@ pub enum Readiness {
     Draining,
     /// It takes no new connections, but keeps its UDP flows.
     Lingering,
-    /// It takes no new connections and loses its UDP flows, as if it were not listed.
+    /// It takes no new connections and loses its UDP flows.
     Down,
 }
 

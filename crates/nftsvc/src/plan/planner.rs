@@ -11,8 +11,9 @@ use super::claims::{Claims, Held, rank};
 use super::desired::{Desired, Intent};
 use super::requests::{self, Requests};
 use super::route::{Route, Routes};
-use super::{invalid, pools, selection};
-use crate::model::{AddrPort, Config, Destination, FrontendKind, Protocol, Service};
+use super::served::{Asked, Served};
+use super::{invalid, pools};
+use crate::model::{Config, FrontendKind, Service};
 use crate::model::{Problem, ProblemKind, count_local_endpoints};
 
 #[derive(Debug, Default)]
@@ -41,8 +42,8 @@ pub(crate) struct Notes {
     pub problems: Vec<Problem>,
     /// Those of them that last until their Service is planned again, by short id.
     standing: Vec<(Arc<str>, Vec<Problem>)>,
-    /// The planned UDP destinations, with the sorted endpoints that may keep flows, if known.
-    pub serving: Vec<(Destination, Option<Box<[AddrPort]>>)>,
+    /// Every planned route, changed or not.
+    pub served: Vec<Served>,
     pub local_endpoints: Vec<(Arc<str>, IpVersion, usize)>,
 }
 
@@ -175,13 +176,14 @@ impl Planner {
             (draft, _) => draft,
         };
         let is_edit = matches!(draft, Draft::Edited(_));
+        let mut asked = None;
         let routes = match (draft, service) {
             (Draft::Edited(routes), _) => routes.into(),
             (Draft::Compile(mut requests), Some(service)) => {
                 notes.count_local_endpoints(service, &requests);
                 requests.retain(|request| wins(request.destination, request.terms.kind));
                 problems.append(&mut conflicts);
-                notes.list_serving(service, &requests);
+                asked = Some((service, Asked::all(&requests)));
                 pools::routes(id, service, inputs, requests, &mut problems)
             }
             (Draft::Compile(_), None) => SmallVec::new(),
@@ -189,9 +191,6 @@ impl Planner {
             // conflicts are reported once, and do not stand.
             (Draft::Keep(mut routes), _) => {
                 routes.retain(|route| wins(route.destination, route.kind()));
-                let destinations = routes.iter().map(|route| route.destination);
-                let udp = destinations.filter(|it| it.protocol == Protocol::Udp);
-                notes.serving.extend(udp.map(|it| (it, None)));
                 routes.into()
             }
         };
@@ -205,6 +204,9 @@ impl Planner {
             Some(before) if **before == *routes => Some(before.clone()),
             _ => (!routes.is_empty()).then(|| Route::share(routes)),
         };
+        if let Some(routes) = &after {
+            notes.served.extend(Served::all(routes, asked, is_edit));
+        }
         Some(Change {
             service: id.clone(),
             was_adopted: entry.was_adopted,
@@ -216,15 +218,6 @@ impl Planner {
 }
 
 impl Notes {
-    fn list_serving(&mut self, service: &Service, requests: &Requests) {
-        for request in (requests.iter()).filter(|it| it.destination.protocol == Protocol::Udp) {
-            let port = &service.ports[request.port];
-            let endpoints = selection::distinct(port, request.destination.version());
-            let addresses = endpoints.iter().map(|endpoint| endpoint.target).collect();
-            self.serving.push((request.destination, Some(addresses)));
-        }
-    }
-
     fn count_local_endpoints(&mut self, service: &Service, requests: &Requests) {
         for version in [IpVersion::V4, IpVersion::V6] {
             let mut checked = requests.iter().filter(|it| it.terms.has_outside_pool);

@@ -128,6 +128,11 @@ impl Bench {
     fn tables(&mut self) -> Vec<Table> {
         let mut tables = self.kernel.ruleset().unwrap();
         tables.retain(|table| table.name() == "nftsvc");
+        // These tell of the past. What they are for shows in the flows.
+        let records = tables
+            .iter_mut()
+            .flat_map(|it| it.set_mut("former-endpoints"));
+        records.for_each(|set| set.clear());
         tables.sort_by_key(|table| table.family() == Family::Ip6);
         tables
     }

@@ -137,6 +137,8 @@ pub fn everything() -> Vec<Service> {
 /// The tables as `nft` lists them, in an order that depends on no history.
 pub fn listing() -> Vec<String> {
     let text = testkit::nft("list ruleset");
+    let is_history = |block: &&str| block.contains("set former-endpoints {");
+    let text = String::from_iter(text.split_inclusive("\n\t}\n").filter(|it| !is_history(it)));
     let words = |line: &str| {
         line.replace("elements = {", "")
             .trim_matches([' ', '\t', '}'])

@@ -44,7 +44,8 @@ fn reaches(flow: &Held<'_>, pod: u32) -> bool {
 #[test]
 fn only_a_change_that_can_strand_a_flow_makes_a_job() {
     let (_, mut dataplane) = start();
-    assert!(change(&mut dataplane, plain(3, [1])).is_empty());
+    assert_eq!(deleted(change(&mut dataplane, plain(3, [1]))), 0);
+    assert!(change(&mut dataplane, plain(3, [1, 2])).is_empty());
     assert!(change(&mut dataplane, dns(1, pods([301, 302]))).is_empty());
     let lingering = pods([301, 302])
         .into_iter()

@@ -21,6 +21,7 @@ mod ranges;
 mod repair;
 mod restart;
 mod sources;
+mod stale;
 mod statistics;
 mod upgrade;
 mod weights;

@@ -6,17 +6,19 @@ use ipnet::IpNet;
 
 use super::Flow;
 use crate::netlink::Writer;
-use crate::value::{IpVersion, Proto};
+use crate::value::{CtStatus, IpVersion, Proto};
 
 /// Conditions on tracked connections, all of which must hold.
 ///
-/// The kernel applies the protocol and the destination port (from Linux 5.8), which makes a search
-/// among many connections several times faster. The rest is applied here.
+/// The kernel applies the protocol, the destination port and a single IPv4 destination (from Linux
+/// 5.8) and [`unanswered`](Self::unanswered) (from 5.15), which makes a search among many connections
+/// several times faster. The rest is applied here.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
     pub(super) version: IpVersion,
     protocol: Option<Proto>,
+    unanswered: bool,
     source: End,
     destination: End,
     reply_source: End,
@@ -59,6 +61,7 @@ impl Filter {
         Self {
             version,
             protocol: None,
+            unanswered: false,
             source: any,
             destination: any,
             reply_source: any,
@@ -69,6 +72,12 @@ impl Filter {
     /// Only those of this protocol.
     pub fn protocol(mut self, protocol: Proto) -> Self {
         self.protocol = Some(protocol);
+        self
+    }
+
+    /// Only those that have seen no reply.
+    pub fn unanswered(mut self) -> Self {
+        self.unanswered = true;
         self
     }
 
@@ -85,40 +94,62 @@ impl Filter {
             && self
                 .protocol
                 .is_none_or(|protocol| protocol == flow.protocol())
+            && !(self.unanswered && flow.status().contains(CtStatus::SEEN_REPLY))
             && self.source.matches(flow.original().source())
             && self.destination.matches(flow.original().destination())
             && self.reply_source.matches(flow.reply().source())
             && self.reply_destination.matches(flow.reply().destination())
     }
 
-    /// Writes the kernel's share. Addresses stay out of it: many kernels invert the test for IPv6.
+    /// Writes the kernel's share. IPv6 addresses stay out of it: many kernels invert their test.
     ///
     /// netlink-packet-netfilter has no type for a filter, and drops the nested flag of an untyped one.
     pub(super) fn write(&self, request: &mut Writer) {
         const ORIGINAL: u16 = 1;
+        const NETWORK: u16 = 1;
+        const IPV4_DESTINATION: u16 = 2;
         const TRANSPORT: u16 = 2;
         const NUMBER: u16 = 1;
         const DESTINATION_PORT: u16 = 3;
+        const STATUS: u16 = 3;
         const FILTER: u16 = 25;
+        const STATUS_MASK: u16 = 26;
+        const BY_DESTINATION: u32 = 1 << 1;
         const BY_NUMBER: u32 = 1 << 3;
         const BY_DESTINATION_PORT: u32 = 1 << 5;
 
-        let Some(protocol) = self.protocol else {
-            return;
+        if self.unanswered {
+            request.put(STATUS, &[0; 4]);
+            request.put(STATUS_MASK, &u32::from(CtStatus::SEEN_REPLY).to_be_bytes());
+        }
+        let address = match self.destination.network {
+            Some(IpNet::V4(it)) if it.prefix_len() == 32 => Some(it.addr()),
+            _ => None,
         };
-        let port = self
-            .destination
-            .port
-            .filter(|_| [Proto::TCP, Proto::UDP].contains(&protocol));
+        let address = address.filter(|_| self.version == IpVersion::V4);
+        let has_ports = matches!(self.protocol, Some(Proto::TCP | Proto::UDP));
+        let port = self.destination.port.filter(|_| has_ports);
+        let conditions = address.map_or(0, |_| BY_DESTINATION)
+            | self.protocol.map_or(0, |_| BY_NUMBER)
+            | port.map_or(0, |_| BY_DESTINATION_PORT);
+        if conditions == 0 {
+            return;
+        }
         request.nest(ORIGINAL, |tuple| {
-            tuple.nest(TRANSPORT, |transport| {
-                transport.put(NUMBER, &[protocol.into()]);
-                if let Some(port) = port {
-                    transport.put(DESTINATION_PORT, &port.to_be_bytes());
-                }
-            });
+            if let Some(address) = address {
+                tuple.nest(NETWORK, |it| {
+                    _ = it.put(IPV4_DESTINATION, &address.octets())
+                });
+            }
+            if let Some(protocol) = self.protocol {
+                tuple.nest(TRANSPORT, |transport| {
+                    transport.put(NUMBER, &[protocol.into()]);
+                    if let Some(port) = port {
+                        transport.put(DESTINATION_PORT, &port.to_be_bytes());
+                    }
+                });
+            }
         });
-        let conditions = BY_NUMBER | port.map_or(0, |_| BY_DESTINATION_PORT);
         request.nest(FILTER, |filter| {
             _ = filter.put(ORIGINAL, &conditions.to_ne_bytes())
         });

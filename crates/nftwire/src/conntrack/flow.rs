@@ -13,6 +13,7 @@ use crate::value::{CtStatus, IpVersion, Proto};
 
 const ID: u16 = 12;
 const ZONE: u16 = 18;
+const TCP_SYN_SENT: u8 = 1;
 
 /// The addresses of the packets that go one way. Ports are 0 if the protocol has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +73,7 @@ pub struct Flow {
     reply: Direction,
     status: CtStatus,
     mark: u32,
+    is_syn_sent: bool,
     /// The original tuple, the zone and the id as the kernel gave them, which single this entry out.
     identity: Vec<Attribute>,
 }
@@ -112,6 +114,12 @@ impl Flow {
         self.status.contains(CtStatus::SNAT)
     }
 
+    /// Whether it is a TCP connection that has sent its SYN and had no answer. One that conntrack
+    /// has picked up half way is not, though it may have seen no reply either.
+    pub fn is_tcp_attempt(&self) -> bool {
+        self.is_syn_sent && !self.status.contains(CtStatus::SEEN_REPLY)
+    }
+
     pub(super) fn version(&self) -> IpVersion {
         IpVersion::of(self.original.source.ip())
     }
@@ -124,12 +132,18 @@ impl Flow {
             return Err("not a connection".into());
         };
         let (mut original, mut reply, mut status, mut mark) = (None, None, 0, 0);
+        let mut is_syn_sent = false;
         identity.retain(|attribute| {
             match attribute {
                 Attribute::CtaTupleOrig(tuple) => original = Direction::parse(tuple),
                 Attribute::CtaTupleReply(tuple) => reply = Direction::parse(tuple),
                 Attribute::CtaStatus(bits) => status = bits.bits(),
                 Attribute::CtaMark(value) => mark = *value,
+                Attribute::CtaProtoInfo(info) => {
+                    let sent = wire::ProtoInfoTCP::State(TCP_SYN_SENT);
+                    is_syn_sent =
+                        matches!(&info[..], [wire::ProtoInfo::TCP(it)] if it.contains(&sent));
+                }
                 _ => {}
             }
             matches!(attribute, Attribute::CtaTupleOrig(_)) || matches!(attribute.kind(), ID | ZONE)
@@ -144,6 +158,7 @@ impl Flow {
             reply,
             status: status.into(),
             mark,
+            is_syn_sent,
             identity,
         })
     }

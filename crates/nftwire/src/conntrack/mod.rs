@@ -23,9 +23,10 @@ pub use filter::Filter;
 pub use flow::{Direction, Flow};
 
 use crate::error::{Error, Result};
-use crate::netlink::{Namespace, Protocol, Socket, Writer, flag, messages};
+use crate::netlink::{Message, Namespace, Protocol, Socket, Writer, flag, messages};
 use crate::value::IpVersion;
 
+const SUBSYSTEM: u8 = 1;
 const NEW: u8 = 0;
 const GET: u8 = 1;
 const DELETE: u8 = 2;
@@ -41,7 +42,6 @@ fn begin(
     flags: u16,
     version: IpVersion,
 ) -> usize {
-    const SUBSYSTEM: u8 = 1;
     let header: [u8; FAMILY_HEADER_LEN] = [version.family() as u8, 0, 0, 0];
     request.begin_message(
         u16::from_be_bytes([SUBSYSTEM, kind]),
@@ -122,6 +122,33 @@ impl Conntrack {
         started.map(|()| flows).map_err(cannot_list)
     }
 
+    /// What the table has for this connection's addresses now, if anything.
+    ///
+    /// # Errors
+    ///
+    /// As for [`flows`](Self::flows).
+    pub fn refresh(&self, flow: &Flow) -> Result<Option<Flow>> {
+        let Some(sockets) = &self.0 else {
+            return Ok(None);
+        };
+        let get = || {
+            let (mut socket, mut found) = (sockets.take()?, None);
+            let asked = socket.query(
+                u16::from_be_bytes([SUBSYSTEM, GET]),
+                0,
+                &[flow.version().family() as u8, 0, 0, 0],
+                |request| flow.write_identity(request, &mut Vec::new()),
+                |message| found = Some(parse(message)),
+            );
+            match asked {
+                Err(error) if error.raw_os_error() != Some(libc::ENOENT) => return Err(error),
+                _ => sockets.put_back(socket),
+            }
+            found.transpose()
+        };
+        get().map_err(cannot_list)
+    }
+
     /// Deletes these connections, and returns how many of them were still there.
     ///
     /// Entries with the same addresses in other zones stay. So does a newer entry with the same
@@ -193,6 +220,11 @@ fn delete_at_once(socket: &mut Socket, flows: &[Flow]) -> io::Result<usize> {
     deleted
 }
 
+fn parse(message: Message<'_>) -> io::Result<Flow> {
+    Flow::parse(message.attributes(FAMILY_HEADER_LEN).0)
+        .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.to_string()))
+}
+
 fn cannot_list(error: io::Error) -> Error {
     Error::os("list tracked connections", error)
 }
@@ -236,8 +268,7 @@ impl Flows {
                 finished = true;
                 break;
             }
-            let flow = Flow::parse(message.attributes(FAMILY_HEADER_LEN).0)
-                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.to_string()))?;
+            let flow = parse(message)?;
             if self.filter.matches(&flow) {
                 self.ready.push_back(flow);
             }

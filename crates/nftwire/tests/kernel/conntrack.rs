@@ -233,3 +233,40 @@ fn local_addresses_are_ours_and_not_a_peers() {
         expected
     );
 }
+
+#[test]
+fn an_attempt_is_told_from_a_connection_and_is_read_again() {
+    let conntrack = tracking();
+    for (port, state) in [
+        (1, "SYN_SENT"),
+        (2, "ESTABLISHED"),
+        (3, "ESTABLISHED -u SEEN_REPLY"),
+    ] {
+        let entry = format!(
+            "-I -p tcp -s 10.0.0.1 -d 10.0.0.2 --sport {port} --dport 80 -t 60 --state {state}"
+        );
+        try_run("conntrack", &entry.split(' ').collect::<Vec<_>>(), "").unwrap();
+    }
+    let mut flows = list(&conntrack, &Filter::new(IpVersion::V4).unanswered());
+    flows.sort_by_key(|flow| flow.original().source());
+    assert_eq!(
+        Vec::from_iter(flows.iter().map(Flow::is_tcp_attempt)),
+        [true, false]
+    );
+
+    let now = || {
+        conntrack
+            .refresh(&flows[0])
+            .unwrap()
+            .map(|it| it.is_tcp_attempt())
+    };
+    assert_eq!(now(), Some(true));
+    try_run(
+        "conntrack",
+        &["-U", "-p", "tcp", "--sport", "1", "-u", "SEEN_REPLY"],
+        "",
+    )
+    .unwrap();
+    assert_eq!(now(), Some(false));
+    assert_eq!((conntrack.delete(&flows).unwrap(), now()), (2, None));
+}

@@ -284,6 +284,11 @@ impl History {
     fn tables(&mut self) -> Vec<Table> {
         let mut tables = self.kernel.ruleset().expect("the ruleset");
         tables.sort_by_key(Table::family);
+        // No rule reads these, and they tell of the past.
+        let records = tables
+            .iter_mut()
+            .flat_map(|it| it.set_mut("former-endpoints"));
+        records.for_each(|set| set.clear());
         // On a real clock, these may expire between any two looks.
         for table in tables.iter_mut().filter(|_| self.memory.is_none()) {
             let names = table.sets().map(|set| set.name().to_owned());
