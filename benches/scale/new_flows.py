@@ -71,7 +71,11 @@ class Node:
 
     def __init__(self, *rulesets: str) -> None:
         checked(LIBC.unshare(CLONE_NEWNET))
-        for key, value in {"ipv4/ip_forward": 1, "ipv4/conf/all/rp_filter": 0, "ipv4/conf/default/rp_filter": 0}.items():
+        for key, value in {
+            "ipv4/ip_forward": 1,
+            "ipv4/conf/all/rp_filter": 0,
+            "ipv4/conf/default/rp_filter": 0,
+        }.items():
             Path("/proc/sys/net", key).write_text(str(value))
         commands = f"""
             link set lo up

@@ -25,7 +25,13 @@ pub(super) fn to_frontend(lookup: Lookup, config: &Config, shape: &Shape) -> Vec
         return vec![(Rule::new().when(known)).when(daddr.ne(version.unspecified()))];
     }
     let is_local = || fib::DADDR_TYPE.eq(AddrType::LOCAL);
-    let listed = Rule::new().when(daddr.in_set(&NAMES.node_port_ips));
+    // Every packet for no Service comes by three times, and an interval set is slow to ask.
+    let listed = Rule::new().when(
+        match networks::of_version(&config.node_port_networks(), version)[..] {
+            [only] => daddr.eq(only),
+            _ => daddr.in_set(&NAMES.node_port_ips),
+        },
+    );
     let mut rules = vec![listed.when(is_local()).when(known)];
     if shape.has(Optional::HostPorts) {
         let mut spared = networks::of_version(&config.left_alone_sorted, version);

@@ -18,7 +18,7 @@ use crate::model::{Config, Masquerade, Protocol, UNASSIGNED_PRIORITY};
 use crate::plan::Masquerading;
 
 pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
-    let guard = terms::add_chains(table, version, shape);
+    let guard = terms::add_chains(table, config, version, shape);
     add_translation(table, config, version, shape);
     add_filters(table, config, version, shape, &guard);
     if !config.service_cidrs.is_empty() {
@@ -52,7 +52,7 @@ fn add_translation(table: &mut Table, config: &Config, version: IpVersion, shape
     let later = (config.dnat_priority + 1).max(config.lease.map_or(i32::MIN, |_| -99));
     for hook in [Hook::Prerouting, Hook::Output] {
         let mut first = Chain::nat(format!("nat-{hook}"), hook, config.dnat_priority);
-        first.push(while_held(config).jump(&services));
+        first.push(while_held(Rule::new(), config).jump(&services));
         table.add_chain(first);
 
         // The second runs only if nothing was translated. It serves a packet that found its
@@ -159,13 +159,14 @@ fn add_filters(
     for hook in [Hook::Input, Hook::Forward, Hook::Output] {
         let mut chain = Chain::filter(format!("filter-{hook}"), hook, config.filter_priority);
         chain.push(Rule::new().when(ct::STATE.ne(CtState::NEW)).accept());
-        let translated = || ct::STATUS.any_of(CtStatus::DNAT);
-        chain.push(while_held(config).when(translated()).goto(guard));
-        if config.lease.is_some() {
-            // Our ranges are stale by now, and must not overrule the proxy that took the packet.
-            chain.push(Rule::new().when(translated()).accept());
+        chain.push(
+            Rule::new()
+                .when(ct::STATUS.any_of(CtStatus::DNAT))
+                .goto(guard),
+        );
+        if hook != Hook::Forward {
+            chain.rules_mut().extend(yield_to_ipvs(config, version));
         }
-        chain.rules_mut().extend(yield_to_ipvs(config, version));
         if hook == Hook::Input {
             // The output chain has judged the node's packet to itself. By now that has a conntrack
             // entry, which a drop would leave behind for every retry to hit.

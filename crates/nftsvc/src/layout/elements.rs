@@ -51,6 +51,7 @@ fn put_choice(table: &mut Table, piece: Piece, view: View, pool: &Pool) {
         let verdict = Verdict::jump(&affinity::chain_id(affinity));
         table[&sets.dispatch[view as usize]].insert(piece.key, verdict);
     }
+    super::pickers::put_sole(table, piece, view, pool);
     let draw = Draw::of(pool);
     let any = (draw.is_some() || pool.affinity().is_some()).then_some(Draw::ANY);
     for draw in any.into_iter().chain(draw) {

@@ -11,24 +11,20 @@ pub(super) fn set() -> Set<u32> {
     set.timeouts().comment("Empty once the writer has gone")
 }
 
-/// The beginning of a rule that stops matching when the lease lapses.
-pub(super) fn while_held(config: &Config) -> Rule {
+/// Continues a rule, so that it stops matching when the lease lapses.
+pub(super) fn while_held(rule: Rule, config: &Config) -> Rule {
     // A draw from one number is a constant that `nft` can write as a key, and has no shared counter.
     let is_held = config.lease.map(|_| numgen::random(1).in_set(&NAMES.lease));
-    is_held.into_iter().fold(Rule::new(), Rule::when)
+    is_held.into_iter().fold(rule, Rule::when)
 }
 
 /// Lets a packet pass once the lease has lapsed, if its cluster IP is bound on the node. IPVS binds
 /// them, and takes packets only after all nat chains.
 pub(super) fn yield_to_ipvs(config: &Config, version: IpVersion) -> Option<Rule> {
     config.lease?;
-    let lapsed = Rule::new().when(numgen::random(1).not_in_set(&NAMES.lease));
-    let to_cluster_ip = lapsed.when(version.daddr().in_set(&NAMES.cluster_ips));
-    Some(
-        to_cluster_ip
-            .when(fib::DADDR_TYPE.eq(AddrType::LOCAL))
-            .accept(),
-    )
+    let to_cluster_ip = Rule::new().when(version.daddr().in_set(&NAMES.cluster_ips));
+    let lapsed = to_cluster_ip.when(numgen::random(1).not_in_set(&NAMES.lease));
+    Some(lapsed.when(fib::DADDR_TYPE.eq(AddrType::LOCAL)).accept())
 }
 
 /// Unless it `may_revive`, the kernel refuses it as not found if the lease has lapsed or is missing.

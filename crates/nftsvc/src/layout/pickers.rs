@@ -4,12 +4,17 @@
 //! rule, so scaling a Service touches one element. Plain sets lead here, and no verdict, since each
 //! new one makes the kernel validate the whole table.
 
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
 use nftwire::prelude::*;
-use nftwire::{ChainId, Expr};
+use nftwire::{ChainId, Expr, MapId};
 
 use super::address_map::AddressMap;
-use super::keys::{Lookup, add_chain};
+use super::keys::{Lookup, add_chain, declared};
+use super::names::Key;
 use super::shape::{Optional, Shape};
+use super::tier::{Piece, Tier};
 use super::view::View;
 use crate::model::{Balancing, HASH_BUCKETS};
 use crate::plan::{Choice, Pool};
@@ -31,6 +36,26 @@ pub(super) fn slot_count(pool: &Pool) -> usize {
         (Choice::Hashing(hashing), _) => hashing.buckets.len(),
         (_, Some(weights)) => weights.iter().sum::<u32>() as usize,
         _ => pool.endpoints.len(),
+    }
+}
+
+/// The ladder takes 4.5 draws to find a single endpoint, and most cluster IPs have one. So this map has
+/// it a second time, for one lookup. It is always there, since a new rule is slow to commit.
+static SOLE: LazyLock<MapId<Key, (IpAddr, u16)>> = LazyLock::new(|| MapId::new("sole-endpoints"));
+
+fn has_sole(lookup: Lookup, view: View) -> bool {
+    (lookup.tier, lookup.on_node, view) == (Tier::Port, false, View::ClusterIp)
+}
+
+pub(super) fn declare_sole(table: &mut Table, version: IpVersion) {
+    let map = Map::new(SOLE.name(), declared(version), (version.daddr(), th::DPORT));
+    table.add_map(map.comment("A short cut for cluster IPs with one endpoint"));
+}
+
+pub(super) fn put_sole(table: &mut Table, piece: Piece, view: View, pool: &Pool) {
+    if pool.endpoints.len() == 1 && pool.choice == Choice::Random && has_sole(piece.lookup(), view)
+    {
+        table[&*SOLE].insert(piece.key, (pool.endpoints[0].ip, pool.endpoints[0].port));
     }
 }
 
@@ -188,6 +213,9 @@ pub(super) fn add_chains(
     if rules.len() > 1 {
         let is_plain = key(Draw::ANY).not_in_set(&sets.pickers);
         rules.insert(0, Rule::new().when(is_plain).goto(&ladder));
+    }
+    if has_sole(lookup, view) {
+        rules.insert(0, Rule::new().dnat(lookup.fields().map(&SOLE)));
     }
     rules.push(Rule::new().goto(&ladder));
     add_chain(table, entry(lookup, view), rules);

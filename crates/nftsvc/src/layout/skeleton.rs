@@ -39,6 +39,7 @@ pub(super) fn empty_sets(config: &Config, version: IpVersion, shape: &Shape) -> 
         let endpoints = Map::new(names.direct_endpoints.name(), pair, th::DPORT);
         table.add_map(endpoints.comment("Their endpoints on all nodes, and their weights"));
     }
+    super::pickers::declare_sole(&mut table, version);
     let cluster_ips = Set::new(names.cluster_ips.name(), daddr()).size(shape.sizes.cluster_ips);
     table.add_set(cluster_ips.comment("Addresses whose other ports refuse"));
     let networks = |id: &nftwire::SetId<_>| Set::new(id.name(), daddr()).intervals();

@@ -1,6 +1,7 @@
 //! All that a table says of a frontend but for its endpoints: the sets, their elements and the rules
 //! that check them. A new property of frontends goes here.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
@@ -11,10 +12,11 @@ use nftwire::{ChainId, SetId};
 use super::address_map::AddressMap;
 use super::arrival::by_original;
 use super::keys::{Lookup, add_chain, declared, for_protocol};
+use super::lease::while_held;
 use super::names::{Key, SOURCE_RANGES};
 use super::shape::{Optional, Shape};
 use super::tier::{Piece, Tier};
-use crate::model::{FrontendKind, Protocol};
+use crate::model::{Config, FrontendKind, Protocol};
 use crate::plan::Route;
 
 /// The comments in the set `external`. A frontend without one is an external IP or a node port.
@@ -162,7 +164,10 @@ pub(super) fn needs(route: &Route, lookups: &[Lookup], mut need: impl FnMut(Opti
         need(Optional::SourceAddresses);
     }
     for purpose in Purpose::ALL {
-        for network in purpose.of(route) {
+        // The chain `guard` has rules for the protocols that have a set, so even no range needs one.
+        let is_closed = purpose == Purpose::Allow && route.sources().is_some_and(<[_]>::is_empty);
+        let none = is_closed.then(|| IpNet::from(route.destination.ip));
+        for network in purpose.of(route).iter().chain(&none) {
             let (protocol, prefix) = (route.destination.protocol, network.prefix_len());
             let networks =
                 |&lookup| Optional::Networks(Networks(purpose, lookup, protocol, prefix));
@@ -305,7 +310,12 @@ pub(super) fn check(lookup: Lookup, shape: &Shape) -> Option<Rule> {
 
 /// Adds the chains that [`check`] leads to. Returns the one that checks again, for a packet that was
 /// checked as one Service's and translated as the next's.
-pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) -> ChainId {
+pub(super) fn add_chains(
+    table: &mut Table,
+    config: &Config,
+    version: IpVersion,
+    shape: &Shape,
+) -> ChainId {
     let mut lookups = shape.lookups(version);
     let last = lookups.iter().rposition(|&it| may_have_ranges(it, shape));
     lookups.truncate(last.map_or(0, |it| it + 1));
@@ -315,7 +325,14 @@ pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) -
             let allowed = listed(Purpose::Allow, lookup, shape).map(Rule::ret);
             let all = allowed.chain([Rule::new().drop()]);
             let ranges = add_chain(table, lookup.chain(SOURCE_RANGES), all);
-            rules.extend(HAS_RANGES.sent_to(lookup).map(|rule| rule.jump(&ranges)));
+            let sets = shape
+                .networks()
+                .filter(|it| (it.0, it.1) == (Purpose::Allow, lookup));
+            let has_ranges = lookup.original_fields().in_set(HAS_RANGES.id(lookup.tier));
+            let protocols = BTreeSet::from_iter(sets.map(|it| it.2)).into_iter();
+            let guarded = protocols.map(|it| for_protocol(it).when(has_ranges.clone()));
+            // Without the lease our ranges are stale, and must not overrule the proxy that took the packet.
+            rules.extend(guarded.map(|rule| while_held(rule, config).jump(&ranges)));
         }
         if lookups.last() != Some(&lookup) || lookup.tier != Tier::Port {
             // The ranges of a wider frontend around it do not count.
@@ -327,5 +344,6 @@ pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) -
         }
         rules
     });
-    add_chain(table, ChainId::new("guard"), rules)
+    let idle = rules.is_empty().then(|| Rule::new().accept());
+    add_chain(table, ChainId::new("guard"), rules.into_iter().chain(idle))
 }
