@@ -99,12 +99,12 @@ impl Apply {
         match report.into_flow_cleanup().run() {
             Ok(cleaned) if cleaned.total() == 0 => {}
             Ok(cleaned) => {
-                summary += &format!("; {} deleted", count(cleaned.total(), "stale UDP flow"))
+                summary += &format!("; {} deleted", count(cleaned.total(), "stale flow"))
             }
             Err(error) => {
                 let error = anyhow::Error::from(error);
                 output::error(format_args!(
-                    "the rules are in place, but stale UDP flows are left: {error:#}"
+                    "the rules are in place, but stale flows are left: {error:#}"
                 ));
                 outcome = Outcome::FlowsLeft;
             }
@@ -114,8 +114,7 @@ impl Apply {
     }
 }
 
-/// After the commit only this process knows which frontends went, so it must live to delete their
-/// flows. It ends then anyway.
+/// Stale flows would stay until the next run, so this one must live to delete them. It ends then anyway.
 #[allow(unsafe_code)]
 fn ignore_signals() {
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {

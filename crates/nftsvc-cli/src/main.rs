@@ -32,7 +32,7 @@ Exit status:
   1  failed, and nothing was changed
   2  the command line is wrong, and nothing was changed
   3  some object is invalid, and the rest was done
-  4  the rules are in place, but stale UDP flows could not be deleted
+  4  the rules are in place, but stale flows could not be deleted
   5  doctor has a warning";
 
 /// Kubernetes Services on nftables.

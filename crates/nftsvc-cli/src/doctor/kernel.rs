@@ -131,7 +131,7 @@ pub fn check_modules(kernel: &mut Connection, config: &Config) -> Result<Vec<Fin
     if let Err(error) = kernel.conntrack().and_then(|it| it.flows(&any)) {
         findings.push(missing(
             "nf_conntrack_netlink",
-            "deleting stale UDP flows",
+            "deleting stale flows",
             &error,
         ));
     }

@@ -119,12 +119,12 @@ impl Family {
             )?,
             flow_cleanup: histogram(
                 "conntrack_reconciler_sync_duration_seconds",
-                "Time of a UDP flow clean-up.",
+                "Time of a flow clean-up.",
                 &short,
             )?,
             flows_deleted: counter(named(
                 "conntrack_reconciler_deleted_entries_total",
-                "Stale UDP flows deleted.",
+                "Stale flows deleted.",
             ))?,
             last_sync: time("last_timestamp_seconds", "When the last commit succeeded.")?,
             last_queued: time(

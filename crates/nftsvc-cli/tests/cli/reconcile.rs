@@ -123,10 +123,7 @@ fn stale_udp_flows_are_deleted_and_no_others() {
         leaving,
     ];
     let run = apply(&[&services[..2], &services[3..], &slices].concat());
-    assert!(
-        run.out.ends_with("; 3 stale UDP flows deleted\n"),
-        "{run:?}"
-    );
+    assert!(run.out.ends_with("; 3 stale flows deleted\n"), "{run:?}");
     assert_eq!(
         flows.map(Flow::is_tracked),
         [false, false, false, true, true, true]
@@ -157,11 +154,11 @@ fn flows_that_cannot_be_deleted_give_status_4_and_fall_to_the_next_run() {
     let run = runs
         .find(|run| !matches!(run.status, Some(1 | 127)))
         .unwrap();
-    let run = run.exits(4).says("stale UDP flows are left");
+    let run = run.exits(4).says("stale flows are left");
     assert_eq!(run.out, "1 Service updated\n");
     assert_eq!([connect("10.96.0.10:80"), flow.ask()], [Pod(2), Pod(1)]);
 
-    assert_eq!(apply(&moved).out, "no changes; 1 stale UDP flow deleted\n");
+    assert_eq!(apply(&moved).out, "no changes; 1 stale flow deleted\n");
     assert_eq!(flow.ask(), Pod(2));
 }
 

@@ -7,7 +7,7 @@ use nftwire::conntrack::Flow;
 use nftwire::{CtStatus, IpVersion};
 
 use super::index::Index;
-use super::work::{Work, retranslated};
+use super::work::{Former, Work, any_like, retranslated};
 use crate::layout::proto;
 use crate::model::{AddrPort, Config, Destination, FrontendKind, Pods, Protocol};
 use crate::networks;
@@ -82,8 +82,9 @@ impl Judge<'_> {
             }
         }
         // Any other translation is another program's.
-        let had = |(at, former): (_, &super::work::Former)| {
-            endpoint(flow, at).is_some_and(|it| former.contains(&it))
+        let had = |(at, former): (Destination, &Former)| {
+            let is_like = |it| at.protocol == Protocol::Udp && former.contains(&any_like(it));
+            endpoint(flow, at).is_some_and(|it| former.contains(&it) || is_like(it))
         };
         let has = |(at, served): (_, &Served)| {
             endpoint(flow, at).is_some_and(|it| served.standing(it) != Standing::Nothing)

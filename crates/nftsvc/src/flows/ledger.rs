@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use nftwire::Family;
 
 use super::index::Index;
 use super::records::{Edit, Records};
-use super::work::{Work, retranslated};
+use super::work::{Work, any_like, retranslated};
 use crate::compiler::{Commit, Settings};
 use crate::layout::Snapshot;
 use crate::model::{Config, Destination, Protocol};
@@ -37,6 +38,8 @@ struct Basis {
     /// Whether the tables may have lost what only the ledger knows. If a full commit has nothing to
     /// write, whoever changed them has kept the records too.
     may_restore: bool,
+    /// The families in which a table of ours was found, if they were read.
+    tables: Option<Vec<Family>>,
 }
 
 impl Ledger {
@@ -48,6 +51,12 @@ impl Ledger {
         let mut basis = Basis {
             found: HashMap::default(),
             is_full: commit.is_full,
+            tables: snapshot.map(|it| {
+                it.tables
+                    .iter()
+                    .filter_map(|it| Some(it.ours()?.family()))
+                    .collect()
+            }),
             may_restore: commit.is_full && !commit.transaction.is_empty(),
         };
         for change in &commit.changes {
@@ -136,6 +145,14 @@ impl Ledger {
             let unlisted = edit.update(&self.records, to, now, left);
             is_due |= !unlisted.is_empty();
             former.extend(unlisted);
+        }
+        let is_blind = |found: &Vec<_>| known.is_none() && !found.contains(&to.version().family());
+        if to.protocol == Protocol::Udp && basis.tables.as_ref().is_some_and(is_blind) {
+            // Nothing tells which endpoints a deleted table or our predecessor had, and a stream to
+            // one that has gone would be lost for ever.
+            let endpoints = now.into_iter().flat_map(|it| it.route().all_endpoints());
+            former.extend(HashSet::from_iter(endpoints.copied().map(any_like)));
+            is_due = true;
         }
         if is_due {
             self.due.add(to, former);

@@ -88,10 +88,9 @@ impl Edit {
         let mut kept = Vec::new();
         for endpoint in all {
             let had = had.get(&endpoint).copied();
-            let is_pooled = now.is_some_and(|it| it.pooled(endpoint) != Standing::Nothing);
-            let expires = match is_known && !is_pooled {
+            let expires = match is_known && left.contains(&endpoint) {
                 true => is_gone(endpoint),
-                false => had.unwrap_or(true),
+                false => is_gone(endpoint) || had.unwrap_or(true),
             };
             let record = Record {
                 frontend,

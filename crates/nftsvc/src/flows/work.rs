@@ -23,6 +23,12 @@ pub(super) fn retranslated(frontend: Destination) -> AddrPort {
     AddrPort { ip, port: 0 }
 }
 
+/// Among the former endpoints of a UDP frontend, it stands for any address with this one's port.
+pub(super) fn any_like(endpoint: AddrPort) -> AddrPort {
+    let ip = IpVersion::of(endpoint.ip).unspecified();
+    AddrPort { ip, ..endpoint }
+}
+
 /// The address and the port, if all frontends of a dump have the same.
 type Common = (Option<IpAddr>, Option<u16>);
 

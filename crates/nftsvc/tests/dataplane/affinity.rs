@@ -30,7 +30,8 @@ fn endpoints(case: &Case, clients: u8) -> Vec<IpAddr> {
 }
 
 fn entries() -> usize {
-    testkit::nft("list ruleset").matches(" expires ").count()
+    let both = "list set ip nftsvc affinity\nlist set ip6 nftsvc affinity";
+    testkit::nft(both).matches(" expires ").count()
 }
 
 #[test]

@@ -357,6 +357,7 @@ fn a_flow_that_another_program_translated_is_never_deleted() {
     ] {
         in_every_life(|network, writer| {
             silence(network);
+            writer.serve(Vec::new());
             nft(
                 "table ip other { chain c { type nat hook prerouting priority -150;
                 meta l4proto { tcp, udp } dnat to 10.244.1.7:8080; }; }",
@@ -527,5 +528,21 @@ fn endpoints_that_come_and_go_one_by_one_take_only_their_streams() {
                 1
             );
         }
+    });
+}
+
+#[test]
+fn a_start_without_a_table_takes_over_the_streams_to_the_endpoints_port() {
+    in_lives(&[Life::Daemon], |network, writer| {
+        nft(
+            "table ip other { chain c { type nat hook prerouting priority -100;
+            ip saddr 10.244.9.9 udp dport 53 dnat to 10.244.1.7:8080;
+            udp dport 53 dnat to 10.244.1.7:15053; }; }",
+        );
+        let [moved, kept] = [(POD, 8080), (STRANGER, 15053)]
+            .map(|it| stream(network, it.0, (ip(BALANCER), 53), at(7, it.1)));
+        assert_eq!(writer.serve(udp(balancer(), &[far(1)])), 1);
+        assert_eq!(moved.ping().endpoint(), Some(at(1, 8080)));
+        assert_eq!(kept.ping().endpoint(), Some(at(7, 15053)));
     });
 }

@@ -77,6 +77,10 @@ impl Listing {
             .filter_map(|line| line.strip_prefix(&start))
         {
             let (name, keys) = line.split_once(' ').unwrap();
+            // No rule reads it, and a commit deletes there what it has just added.
+            if name == "former-endpoints" {
+                continue;
+            }
             let elements = &mut listing.set(name).elements;
             for deleted in items(keys) {
                 let found = elements
