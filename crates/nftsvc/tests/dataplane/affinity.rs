@@ -30,8 +30,8 @@ fn endpoints(case: &Case, clients: u8) -> Vec<IpAddr> {
 }
 
 fn entries() -> usize {
-    let both = "list set ip nftsvc affinity\nlist set ip6 nftsvc affinity";
-    testkit::nft(both).matches(" expires ").count()
+    let list = |family| testkit::nft(&format!("list set {family} nftsvc affinity"));
+    (list("ip") + &list("ip6")).matches(" expires ").count()
 }
 
 #[test]
