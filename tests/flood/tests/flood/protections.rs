@@ -46,7 +46,8 @@ fn protects(
 
 #[test]
 fn the_retry_chain_serves_a_packet_whose_map_was_replaced() {
-    let before = only(open(&[LOCAL]));
+    // A single endpoint is also in a map that is never replaced.
+    let before = only(open(&[LOCAL, REMOTE]));
     let grown = State {
         ballast: [true, false],
         ..before.clone()

@@ -44,7 +44,10 @@ impl Sample {
             chains().count(),
             rules.filter(|it| !is_vacant(it)).count(),
             sets().filter(|it| !it.name().contains("seats-")).count(),
-            sets().map(|set| set.len()).sum(),
+            // The clean-up's records last an hour, and a test of their own holds them to a limit.
+            (sets().filter(|set| set.name() != "former-endpoints"))
+                .map(|set| set.len())
+                .sum(),
         ])
     }
 }
