@@ -41,8 +41,8 @@ pub(crate) enum Cause {
     Kernel(nftwire::Error),
     #[error(transparent)]
     Table(Unreadable),
-    #[error("cannot {0}: {1} keeps changing the ruleset: gave up after {2} tries")]
-    CompetingWriter(&'static str, String, usize),
+    #[error("cannot {0}: another program keeps changing the ruleset: gave up after {1} tries")]
+    CompetingWriter(&'static str, usize),
     #[error("Service {0:?} with port {2}/{1} is not among those given to the dataplane")]
     UnknownPort(String, Protocol, u16),
     #[error("cannot make the descriptor for self-repair")]

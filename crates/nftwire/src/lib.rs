@@ -80,7 +80,7 @@ mod wire;
 pub use ipnet::IpNet;
 
 pub use connection::{
-    Change, Commit, Connection, Event, Generation, Monitor, Subject, Trace, TraceKind,
+    Census, Change, Commit, Connection, Event, Generation, Monitor, Subject, Trace, TraceKind,
 };
 pub use diff::Scope;
 pub use error::{Error, ErrorKind, Result};

@@ -29,7 +29,7 @@ pub(crate) struct Committed {
     /// What was wrong with the tables as they were first found.
     damage: Vec<Problem>,
     /// One for each IP version.
-    tables: Vec<Written>,
+    pub tables: Vec<Written>,
 }
 
 /// What a commit sends and tells.

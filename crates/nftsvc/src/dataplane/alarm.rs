@@ -2,41 +2,38 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
-use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
+    timerfd_settime,
+};
 
-/// Readable while events wait. Our own calls read those too, so it can also be set by hand, for a
-/// repair that a call has heard of and not made.
+/// A timer that stays readable from when it rings until it is set again.
 #[derive(Debug)]
-pub(super) struct Alarm {
-    pub both: OwnedFd,
-    by_hand: OwnedFd,
-    is_set: bool,
-}
+pub(super) struct Alarm(OwnedFd);
 
 impl Alarm {
-    pub fn new(events: BorrowedFd<'_>) -> io::Result<Self> {
-        let both = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let by_hand = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        for source in [events, by_hand.as_fd()] {
-            epoll::add(&both, source, EventData::new_u64(0), EventFlags::IN)?;
-        }
-        Ok(Self {
-            both,
-            by_hand,
-            is_set: false,
-        })
+    pub fn new() -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Ok(Self(timerfd_create(TimerfdClockId::Monotonic, flags)?))
     }
 
-    /// Setting it again wakes an edge-triggered poll again.
-    pub fn set(&mut self, on: bool) {
-        // These fail only for a counter that is empty or about to overflow.
-        if std::mem::replace(&mut self.is_set, on) {
-            _ = rustix::io::read(&self.by_hand, &mut [0; 8]);
-        }
-        if on {
-            _ = rustix::io::write(&self.by_hand, &1u64.to_ne_bytes());
-        }
+    /// Each ring wakes an edge-triggered poll again.
+    pub fn ring_in(&self, delay: Duration) {
+        // No delay at all would stop the timer.
+        let delay = delay.max(Duration::from_nanos(1));
+        let once = Itimerspec {
+            it_interval: Timespec::default(),
+            it_value: delay.try_into().unwrap_or_default(),
+        };
+        // It fails only for a bad descriptor or time.
+        _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once);
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

@@ -3,8 +3,13 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use super::alarm::Alarm;
+use super::guests::Guests;
 use super::kernel::Kernel;
+use super::look::Round;
+use super::pace::{Pace, TICK};
 use super::report::Report;
 use crate::compiler::Compiler;
 use crate::error::{Cause, Error};
@@ -33,6 +38,14 @@ pub struct Dataplane {
     pub(super) flows: Arc<Flows>,
     /// Whether the first commit may replace a table that we cannot read.
     pub(super) rebuild: bool,
+    pub(super) guests: Guests,
+    pub(super) round: Round,
+    pub(super) pace: Pace,
+    pub(super) clock: fn() -> Instant,
+    /// `None` without self-repair.
+    pub(super) alarm: Option<Alarm>,
+    /// Whether the alarm was rung ahead of its tick.
+    pub(super) has_rung: bool,
 }
 
 impl Dataplane {
@@ -134,7 +147,8 @@ impl Dataplane {
         Ok(())
     }
 
-    /// Sends what is pending in one atomic transaction, and repairs what others have changed.
+    /// Sends what is pending in one atomic transaction, and repairs what others have changed, as far
+    /// as that has been [found](Self::repair).
     ///
     /// # Errors
     ///
@@ -164,21 +178,25 @@ impl Dataplane {
     ///
     /// Those of [`commit`](Self::commit).
     pub fn check(&mut self) -> Result<Report, Error> {
+        self.look()?;
         let result = self.retry(None);
-        self.kernel.end_call(self.is_repair_due());
+        self.ring_if_repair_is_due();
         result
     }
 
-    /// Becomes readable when anybody else changes the namespace's ruleset, and when a call has
-    /// heard of that and left a repair due; then call [`repair`](Self::repair). After a commit or a
-    /// repair that failed, the caller decides when to try again. `None` with
+    /// Becomes readable four times a second, and when a call has left a repair due; then call
+    /// [`repair`](Self::repair) or [`commit`](Self::commit), also if the last one failed. `None` with
     /// [self-repair](crate::Options::self_repair) off.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.kernel.alarm.as_ref().map(|alarm| alarm.both.as_fd())
+        self.alarm.as_ref().map(Alarm::as_fd)
     }
 
-    /// Commits if somebody changed our tables or the last commit failed, and otherwise returns
-    /// `None` at once. It never writes before the first commit.
+    /// Commits if it finds that somebody changed our tables, or if the last commit failed, and
+    /// otherwise returns `None`. It never writes before the first commit.
+    ///
+    /// While nobody else commits in the namespace, that takes one request. After a commit to any
+    /// table, it compares the shared rules and the numbers of chains, sets and elements. The
+    /// Services follow over this call and later ones: 8,000 elements at once, then 4,000 a second.
     ///
     /// An adopted Service comes back if its table is deleted. Any smaller edit to one, its source
     /// ranges included, cannot be told from its owner's change, and stands.
@@ -199,9 +217,9 @@ impl Dataplane {
         &mut self,
         withdraw: impl FnMut(&[Change]),
     ) -> Result<Option<Report>, Error> {
-        match self.kernel.catch_up() {
+        match self.look() {
             Ok(()) if self.is_repair_due() => self.commit_with(withdraw).map(Some),
-            heard => self.end_call(heard.map(|()| None).map_err(Error::from)),
+            looked => self.end_call(looked.map(|()| None).map_err(Error::from)),
         }
     }
 
@@ -219,15 +237,13 @@ impl Dataplane {
         let committed = self.compiler.committed.settings.as_ref();
         let config = committed.map_or(self.config(), |settings| &settings.config);
         lease::renew(config, committed.is_some(), &mut transaction);
-        let result = match self.kernel.send_aside(&transaction) {
+        match self.kernel.send_aside(&transaction) {
             Err(error) if error.kind() == nftwire::ErrorKind::NotFound => Ok(false),
             sent => sent.map(|()| !transaction.is_empty()).map_err(Error::from),
-        };
-        self.kernel.end_call(self.is_repair_due());
-        result
+        }
     }
 
-    /// Reads every element back and commits, which repairs even what no event told of. The kernel
+    /// Reads every element back and commits, which repairs at once whatever differs. The kernel
     /// lists large maps in quadratic time: expect seconds at 100,000 Services.
     ///
     /// # Errors
@@ -263,10 +279,24 @@ impl Dataplane {
         &self.compiler.settings.config
     }
 
-    /// Ends the calls that write. After an error the descriptor is left quiet, or a loop that
-    /// polls it would spin for as long as the kernel refuses.
+    /// Ends the calls that write. After an error the descriptor is quiet until the next tick, or a
+    /// loop that polls it would spin for as long as the kernel refuses.
     fn end_call<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
-        self.kernel.end_call(result.is_ok() && self.is_repair_due());
+        let now = (self.clock)();
+        if std::mem::take(&mut self.has_rung) || self.pace.is_tick_due(now) {
+            self.pace.ticked(now);
+            self.alarm.iter().for_each(|alarm| alarm.ring_in(TICK));
+        }
+        if result.is_ok() {
+            self.ring_if_repair_is_due();
+        }
         result
+    }
+
+    fn ring_if_repair_is_due(&mut self) {
+        if let Some(alarm) = self.alarm.as_ref().filter(|_| self.is_repair_due()) {
+            alarm.ring_in(Duration::ZERO);
+            self.has_rung = true;
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! Staging, sending and retrying.
 
 use nftwire::ErrorKind::{Busy, Conflict, Exists, Full, NotFound, Unsupported};
-use nftwire::{Family, IpVersion};
+use nftwire::{Family, IpVersion, Transaction};
 
 use super::api::Dataplane;
-use super::kernel::MOST_TRIES;
+use super::kernel::{Kernel, Known, MOST_TRIES, SMALL, Unsent};
 use super::report::Report;
 use crate::compiler::Missing;
-use crate::error::{Error, Unreadable};
-use crate::layout::{self, Depth};
+use crate::error::{Cause, Error, Unreadable};
+use crate::layout::{self, Depth, Stamp};
 use crate::model::{Problem, ProblemKind};
 use crate::plan::Change;
 
@@ -23,9 +23,22 @@ impl Dataplane {
         self.has_committed() && self.kernel.depth().is_some()
     }
 
-    /// Commits, and again while the events that this reads tell of an edit to our tables.
+    /// Commits, and again while a look afterwards finds an edit to our tables.
     pub(super) fn converge(&mut self, withdraw: &mut Withdraw<'_>) -> Result<Report, Error> {
+        let is_edited = self.compiler.planner.desired.is_edited;
+        if !is_edited {
+            self.look()?;
+        }
         let mut report = self.retry(Some(withdraw))?;
+        // The kernel has not compared the generation for an empty transaction, and a full commit
+        // takes long. And this call may stand in for a repair, whose look must not hold up the change.
+        let is_unchecked = report.was_full() || is_edited && report.transaction().is_empty();
+        let has_work = self.kernel.is_in_doubt || !self.round.is_over();
+        if (is_unchecked || has_work && self.pace.is_tick_due((self.clock)()))
+            && let Err(error) = self.look()
+        {
+            tracing::warn!(%error, "committed, but could not look for others' changes");
+        }
         let mut tries = 1..MOST_TRIES;
         while self.is_repair_due() && tries.next().is_some() {
             match self.retry(Some(withdraw)) {
@@ -56,9 +69,13 @@ impl Dataplane {
         // An audit makes a repair due, which a dry run must not.
         let mut may_audit = withdraw.is_some() && self.kernel.depth() != Some(Depth::Audit);
         let mut missing = None;
-        for _ in 0..MOST_TRIES {
-            let error = match self.attempt(missing.as_ref(), withdraw.as_deref_mut()) {
-                Ok(report) => return Ok(report),
+        for tries in 0..MOST_TRIES {
+            let error = match self.attempt(missing.as_ref(), withdraw.as_deref_mut(), tries == 0) {
+                Ok(Some(report)) => return Ok(report),
+                Ok(None) => {
+                    self.look_before_commit()?;
+                    continue;
+                }
                 Err(error) => error,
             };
             tracing::debug!(%error, "an attempt to commit failed");
@@ -72,15 +89,26 @@ impl Dataplane {
                 _ => missing = Some(self.find_missing(missing, &error).ok_or(error)?),
             }
         }
-        Err(self.kernel.gave_up("commit"))
+        Err(Cause::CompetingWriter("commit", MOST_TRIES).into())
     }
 
-    /// Reads the tables if need be, stages what is pending against them, and sends it.
+    /// Unlike a tick's, such a look is paid for whole, or a busy neighbour would cause one for each commit.
+    fn look_before_commit(&mut self) -> Result<(), Error> {
+        self.look()?;
+        if self.kernel.depth().is_none() {
+            self.pace.spend((self.clock)(), false, SMALL / 4);
+        }
+        Ok(())
+    }
+
+    /// Reads the tables if need be, stages what is pending against them, and sends it. `None` if
+    /// another's commit came first.
     fn attempt(
         &mut self,
         missing: Option<&Missing>,
         mut withdraw: Option<&mut Withdraw<'_>>,
-    ) -> Result<Report, Error> {
+        may_look: bool,
+    ) -> Result<Option<Report>, Error> {
         let is_first = !self.has_committed();
         let owns_table = self.compiler.planner.desired.owns_table;
         // A write that the embedder has not asked for can only be a repair.
@@ -90,14 +118,30 @@ impl Dataplane {
             // Once the name is ours, a table without a version is what somebody has left of ours.
             false => matches!(why, Unreadable::ForeignTable(_)),
         };
-        let clock = self.kernel.clock;
+        let clock = self.clock;
         let mut report = Report::default();
 
         let start = clock();
-        let config = &self.compiler.settings.config;
-        self.kernel.refresh(config, &may_replace)?;
+        let settings = self.compiler.settings.clone();
+        self.kernel.refresh(&settings.config, &may_replace)?;
+        let is_full = self.kernel.snapshot().is_some();
+        let mut guests = Transaction::new();
+        (self.guests).stage(&mut self.kernel.connection, is_full, &mut guests)?;
         let read = clock();
         let mut staged = self.compiler.stage(self.kernel.snapshot(), missing)?;
+        let transaction = &mut staged.commit.transaction;
+        if !guests.is_empty() {
+            // Ours come last, as they may end with elements whose time runs from when they are read.
+            guests.append(std::mem::take(transaction));
+            *transaction = guests;
+        }
+        // IPv6 is the last, and may have been given up just now.
+        let served = staged.commit.settings.as_ref().unwrap_or(&settings);
+        let tables = served.config.versions.len().min(self.kernel.tables.len());
+        // An owner's changes go without, and cost no more. Only where tables are too large to be
+        // compared does it leave one as it starts, for another that starts at the same time.
+        let leaves_stamp = !owns_table || is_first && self.kernel.size() > SMALL;
+        let stamps = restamp(&self.kernel.tables[..tables], leaves_stamp, transaction);
         report.timings.read = read - start;
         report.timings.compile = clock() - read;
 
@@ -112,23 +156,38 @@ impl Dataplane {
             self.kernel.connection.check(transaction).map_err(refused)?;
             report.timings.kernel = clock() - start;
             report.commit = staged.commit;
-            return Ok(report);
+            return Ok(Some(report));
         }
         let start = clock();
-        let sent = self.kernel.commit(transaction, owns_table);
+        let credit = self.pace.credit(start, false);
+        let would_look = |kernel: &Kernel| may_look && credit >= kernel.size().cast_signed();
+        let sent = (self.kernel).commit(transaction, &settings.config, would_look);
         report.timings.kernel = clock() - start;
-        let undoes_edit = sent.map_err(refused)?;
+        match sent {
+            Ok(()) => {}
+            Err(Unsent::Overtaken) => return Ok(None),
+            Err(Unsent::Failed(error)) => return Err(refused(error)),
+        }
 
         report.commit = staged.apply();
+        self.guests.apply();
+        self.kernel.tables.truncate(tables);
+        for (table, stamp) in self.kernel.tables.iter_mut().zip(stamps) {
+            table.stamp = stamp;
+        }
+        if is_full {
+            self.round = Default::default();
+        }
         if entry.confirm(&mut report.commit) {
             report.flows = Some(self.flows.clone());
         }
+        let undoes_edit = std::mem::take(&mut self.kernel.were_touched) && owns_table;
         report.repaired = !report.transaction().is_empty() && (is_unasked || undoes_edit);
-        if report.repaired && self.kernel.neighbours.repaired(clock()) {
-            let cause = format!("{} keeps changing it", self.kernel.neighbours.intruder());
+        if report.repaired && self.pace.repaired(clock()) {
+            let cause = "another program keeps changing it; `nft monitor` names it".into();
             self.add_problem(&mut report, ProblemKind::CompetingWriter, cause);
         }
-        Ok(report)
+        Ok(Some(report))
     }
 
     /// After a refusal, asks by dry runs whether the kernel lacks a part that we can do without,
@@ -159,4 +218,22 @@ impl Dataplane {
         let problem = Problem::new(kind, None, field, cause);
         report.commit.notes.problems.push(problem);
     }
+}
+
+/// Has a transaction that changes anything take the tables' stamps away, and perhaps leave new
+/// ones. Returns those that the tables then have, or none at all if they stay.
+fn restamp(tables: &[Known], leaves: bool, transaction: &mut Transaction) -> Vec<Option<Stamp>> {
+    if transaction.is_empty() || !leaves && tables.iter().all(|it| it.stamp.is_none()) {
+        return Vec::new();
+    }
+    let changes = std::mem::take(transaction);
+    for Known { id, stamp, .. } in tables {
+        stamp.iter().for_each(|it| it.delete(id, transaction));
+    }
+    transaction.append(changes);
+    let next = tables.iter().map(|table| {
+        let next = leaves.then(|| Stamp::after(table.stamp));
+        next.inspect(|it| it.add(&table.id, transaction))
+    });
+    next.collect()
 }

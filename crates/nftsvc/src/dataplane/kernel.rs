@@ -1,74 +1,84 @@
-//! Our tables in the kernel, and whether anybody else has changed them.
+//! Our tables in the kernel: what a transaction is made against, and sending it beside other writers.
 //!
-//! The generation says that somebody committed, but the whole namespace shares it. The kernel's
-//! events say to which table, and so spare us reading ours again.
+//! Nothing here listens to events: while any process does, the kernel holds 8 KiB for each element
+//! of everybody's commits. The generation says that somebody committed, but not to which table.
 
-use std::os::fd::AsFd;
-use std::time::Instant;
+use nftwire::{Census, Connection, ErrorKind, Generation, Table, TableId, Transaction};
 
-use nftwire::{Connection, ErrorKind, Event, Family, Generation, Monitor, Table, Transaction};
-
-use super::alarm::Alarm;
-use super::neighbours::Neighbours;
+use super::pace::MEMBER;
 use crate::error::{Cause, Error, Unreadable};
-use crate::layout::{self, Depth, Found, Snapshot};
+use crate::layout::{self, Depth, Found, Snapshot, Stamp};
 use crate::model::Config;
 
-/// How often a read or a commit starts over because somebody else committed first.
+/// How often a read or a commit starts over because another writer of our tables came first.
 pub(super) const MOST_TRIES: usize = 8;
-/// More events than the socket holds. A busy writer must not keep one call reading for ever.
-const MOST_EVENTS: usize = 1 << 16;
-/// Above this many objects, the events of our own commit cost more than checking that we missed nothing.
-const MOST_TO_HEAR: usize = 64;
+/// How often a transaction names a generation, before it goes without.
+const GUARDED_SENDS: usize = 3;
+/// Tables of up to this many elements are cheap enough to read again whenever there is a doubt.
+pub(super) const SMALL: usize = 8_000;
 
 type MayReplace<'a> = &'a dyn Fn(&Unreadable) -> bool;
+/// What shows most changes to a table, and costs little to read.
+type Marks = (Option<Census>, Option<Stamp>);
 
-/// What the next transaction is made against. Nothing else says whether our knowledge is stale.
+/// What the next transaction is made against.
 #[derive(Debug)]
 enum Basis {
-    /// The tables are as our last commit left them.
+    /// The tables are as our last commit left them, for all that we have seen.
     Committed,
-    /// They are as we last read them.
-    Read(Snapshot),
+    /// They are as we last read them. Just before that, they had these marks.
+    Read(Snapshot, Vec<Marks>),
     /// They must be read, this deeply.
     Unknown(Depth),
+}
+
+/// One of our tables, according to the basis.
+#[derive(Debug)]
+pub(super) struct Known {
+    pub id: TableId,
+    pub census: Census,
+    pub stamp: Option<Stamp>,
+}
+
+/// Why a transaction was not committed.
+pub(super) enum Unsent {
+    /// Somebody else committed first, and may have changed our tables.
+    Overtaken,
+    Failed(nftwire::Error),
+}
+
+impl From<nftwire::Error> for Unsent {
+    fn from(error: nftwire::Error) -> Self {
+        match error.kind() {
+            ErrorKind::Conflict => Self::Overtaken,
+            _ => Self::Failed(error),
+        }
+    }
 }
 
 #[derive(Debug)]
 pub(super) struct Kernel {
     pub connection: Connection,
-    pub neighbours: Neighbours,
-    /// `None` without self-repair.
-    pub alarm: Option<Alarm>,
-    pub clock: fn() -> Instant,
+    pub tables: Vec<Known>,
+    /// Whether others have committed since the tables were last read or looked at.
+    pub is_in_doubt: bool,
+    /// Whether we have seen another's change to our tables since our last commit.
+    pub were_touched: bool,
     basis: Basis,
-    monitor: Monitor,
-    is_listening: bool,
-    /// The last generation that we know the whole history of.
+    /// The kernel's, unless somebody else has committed since we last asked.
     generation: Generation,
-    families: Vec<Family>,
-    table_name: String,
 }
 
 impl Kernel {
-    pub fn new(mut connection: Connection, config: &Config, listens: bool) -> Result<Self, Error> {
-        // First, because it has the clearest error when the privilege is missing.
-        let generation = connection.generation()?;
-        let mut monitor = connection.monitor()?;
-        // If it fails we read our own events, which is only slower.
-        _ = monitor.ignore(&connection);
-        let alarm = listens.then(|| Alarm::new(monitor.as_fd())).transpose();
+    pub fn new(mut connection: Connection) -> Result<Self, Error> {
         Ok(Self {
+            // First, because it has the clearest error when the privilege is missing.
+            generation: connection.generation()?,
             connection,
+            tables: Vec::new(),
+            is_in_doubt: false,
+            were_touched: false,
             basis: Basis::Unknown(Depth::Quick),
-            neighbours: Neighbours::default(),
-            alarm: alarm.map_err(Cause::Descriptor)?,
-            clock: Instant::now,
-            monitor,
-            is_listening: true,
-            generation,
-            families: config.versions.iter().map(|it| it.family()).collect(),
-            table_name: config.table_name.clone(),
         })
     }
 
@@ -76,16 +86,25 @@ impl Kernel {
     pub fn depth(&self) -> Option<Depth> {
         match self.basis {
             Basis::Committed => None,
-            Basis::Read(Snapshot { depth, .. }) | Basis::Unknown(depth) => Some(depth),
+            Basis::Read(Snapshot { depth, .. }, _) | Basis::Unknown(depth) => Some(depth),
         }
     }
 
     /// The tables, if they were read since our last commit.
     pub fn snapshot(&self) -> Option<&Snapshot> {
         match &self.basis {
-            Basis::Read(snapshot) => Some(snapshot),
+            Basis::Read(snapshot, _) => Some(snapshot),
             _ => None,
         }
+    }
+
+    /// About what it costs to read the tables, in elements.
+    pub fn size(&self) -> usize {
+        let size = |Known { census, .. }: &Known| {
+            let elements = census.elements().into_iter().flatten().map(|it| it.1);
+            MEMBER * census.members() + elements.sum::<usize>()
+        };
+        self.tables.iter().map(size).sum()
     }
 
     /// Has the tables read again, at least this deeply.
@@ -93,48 +112,47 @@ impl Kernel {
         self.basis = Basis::Unknown(self.depth().map_or(depth, |it| it.max(depth)));
     }
 
-    /// Learns what happened since the last call, and listens from now on.
-    pub fn catch_up(&mut self) -> nftwire::Result<()> {
-        let mut hear = || {
-            self.read_events()?;
-            if !self.is_listening {
-                self.monitor.resume()?;
-                self.is_listening = true;
-                if self.connection.generation()? != self.generation {
-                    self.neighbours.committed(None, (self.clock)());
-                    self.distrust(Depth::Quick);
-                }
-            }
-            Ok(())
-        };
-        hear().inspect_err(|_| self.distrust(Depth::Quick))
+    /// Has the tables read again, because somebody else has changed them.
+    pub fn touched(&mut self) {
+        self.were_touched = true;
+        self.distrust(Depth::Suspicious);
     }
 
-    /// Ends one of the embedder's calls, and says whether its poll should return for a repair.
-    pub fn end_call(&mut self, wake: bool) {
-        match &mut self.alarm {
-            Some(alarm) => alarm.set(wake),
-            None => self.stop_listening(),
+    /// Says whether anybody else has committed since the last call, to whichever table.
+    pub fn poll(&mut self) -> nftwire::Result<bool> {
+        let now = self.connection.generation()?;
+        let has_moved = std::mem::replace(&mut self.generation, now) != now;
+        self.is_in_doubt |= has_moved;
+        Ok(has_moved)
+    }
+
+    /// Whether no other writer of ours has left a stamp, or taken one away.
+    pub fn has_same_stamps(&mut self) -> nftwire::Result<bool> {
+        for table in &self.tables {
+            if Stamp::read(&mut self.connection, &table.id)? != table.stamp {
+                return Ok(false);
+            }
         }
+        Ok(true)
     }
 
     /// Makes the basis known. A table of our name that we cannot read fails it, unless we `may_replace` that.
     pub fn refresh(&mut self, config: &Config, may_replace: MayReplace) -> Result<(), Error> {
-        self.catch_up()?;
+        if self.snapshot().is_some() {
+            self.confirm(config)?;
+        }
         let mut tries = 0..MOST_TRIES;
         while let Basis::Unknown(depth) = self.basis {
-            (tries.next()).ok_or_else(|| self.gave_up("read our tables"))?;
-            self.generation = self.connection.generation()?;
-            match Snapshot::read(&mut self.connection, config, depth) {
-                Ok(snapshot) => self.basis = Basis::Read(snapshot),
-                Err(error) if self.connection.generation()? == self.generation => {
-                    return Err(error.into());
-                }
+            (tries.next()).ok_or(Cause::CompetingWriter("read our tables", MOST_TRIES))?;
+            self.poll()?;
+            self.is_in_doubt = false;
+            match self.read(config, depth) {
+                Ok(()) => _ = self.confirm(config)?,
                 // An object may have gone from under the read.
-                Err(_) => {}
+                Err(error) if is_race(&error) && self.poll()? => {}
+                Err(error) => return Err(error.into()),
             }
             tracing::debug!(?depth, "read the tables");
-            self.catch_up()?;
         }
         for found in self.snapshot().into_iter().flat_map(|it| &it.tables) {
             if let Found::Other(why) = found
@@ -148,107 +166,149 @@ impl Kernel {
         Ok(())
     }
 
-    /// Commits, unless our tables have changed since the basis, which is a conflict. Says whether
-    /// the transaction undoes what somebody else did to them.
-    pub fn commit(&mut self, transaction: &Transaction, owns_table: bool) -> nftwire::Result<bool> {
-        let sent = self.send(transaction, owns_table);
-        let is_checked = sent.inspect_err(|_| self.distrust(Depth::Quick))?;
-        let were_touched = std::mem::take(&mut self.neighbours.have_touched);
-        self.basis = Basis::Committed;
-        // A commit that checked the generation while we listened has missed nothing.
-        let heard = match is_checked {
-            true if self.is_listening => Ok(()),
-            true => self.catch_up(),
-            false => (self.catch_up())
-                .and_then(|()| self.connection.generation().map(|it| self.generation = it)),
-        };
-        if let Err(error) = heard {
-            tracing::warn!(%error, "committed, but could not read the kernel's events");
-            self.distrust(Depth::Quick);
+    /// Commits, unless our tables have changed since the basis. If the caller `would_look` at them
+    /// itself, any commit of another's overtakes this one, and the basis stays.
+    pub fn commit(
+        &mut self,
+        transaction: &Transaction,
+        config: &Config,
+        would_look: impl FnOnce(&Self) -> bool,
+    ) -> Result<(), Unsent> {
+        if !transaction.is_empty() {
+            let sent = match self.connection.commit_at(transaction, self.generation) {
+                Err(error) if error.kind() != ErrorKind::Conflict => Err(Unsent::Failed(error)),
+                Err(_) if self.depth().is_none() && would_look(self) => {
+                    return Err(Unsent::Overtaken);
+                }
+                Err(_) => self.send_again(transaction, config),
+                Ok(()) => Ok(()),
+            };
+            sent.inspect_err(|_| self.distrust(Depth::Quick))?;
+            self.generation = self.generation.next();
         }
-        Ok(were_touched && owns_table)
-    }
-
-    /// Commits what leaves the basis true, whatever that is, and hears of what came beside it.
-    pub fn send_aside(&mut self, transaction: &Transaction) -> nftwire::Result<()> {
-        self.catch_up()?;
-        self.connection.commit(transaction)?;
-        self.catch_up()?;
-        self.generation = self.connection.generation()?;
+        let was_full = !matches!(self.basis, Basis::Committed);
+        self.basis = Basis::Committed;
+        for table in &mut self.tables {
+            table.census.follow(transaction);
+            // Without this, a saved ruleset that is loaded again is only noticed later.
+            if was_full && let Ok(Some(counted)) = self.connection.census(&table.id) {
+                table.census.pin_to(&counted);
+            }
+        }
         Ok(())
     }
 
-    pub fn gave_up(&self, doing: &'static str) -> Error {
-        Cause::CompetingWriter(doing, self.neighbours.intruder().into(), MOST_TRIES).into()
+    /// Commits what leaves the basis true, whatever that is.
+    pub fn send_aside(&mut self, transaction: &Transaction) -> nftwire::Result<()> {
+        if !transaction.is_empty() {
+            self.connection.commit(transaction)?;
+            self.generation = self.generation.next();
+        }
+        Ok(())
     }
 
-    /// Says whether the kernel has checked that the basis still held.
-    fn send(&mut self, transaction: &Transaction, owns_table: bool) -> nftwire::Result<bool> {
-        if transaction.is_empty() {
-            return Ok(true);
-        }
-        let all = transaction.summary();
-        let elements = all.elements_added() + all.elements_removed();
-        let is_bulk = elements + all.rules_added() + all.rules_removed() > MOST_TO_HEAR;
-        for resends_left in (0..=MOST_TRIES).rev() {
-            if resends_left == 0 && owns_table {
+    fn send_again(&mut self, transaction: &Transaction, config: &Config) -> Result<(), Unsent> {
+        for sends in 1.. {
+            if !self.confirm(config)? {
+                return Err(Unsent::Overtaken);
+            }
+            if sends == GUARDED_SENDS {
                 break;
             }
-            if is_bulk && !self.neighbours.are_busy((self.clock)()) {
-                self.stop_listening();
+            match self.connection.commit_at(transaction, self.generation) {
+                Err(error) if error.kind() == ErrorKind::Conflict => {}
+                sent => return Ok(sent?),
             }
-            let expected = self.generation;
-            let Err(error) = self.connection.commit_at(transaction, expected) else {
-                self.generation = expected.next();
-                return Ok(true);
-            };
-            self.catch_up()?;
-            let was_elsewhere =
-                !matches!(self.basis, Basis::Unknown(_)) && self.generation != expected;
-            if error.kind() != ErrorKind::Conflict || !was_elsewhere || resends_left == 0 {
+        }
+        // A busy writer of other tables must not starve us. The stamp still keeps out the other
+        // writers of ours, and the next look finds an edit that falls just here.
+        match self.connection.commit(transaction) {
+            Err(_) if !self.has_same_stamps()? => Err(Unsent::Overtaken),
+            sent => Ok(sent?),
+        }
+    }
+
+    fn read(&mut self, config: &Config, depth: Depth) -> nftwire::Result<()> {
+        let empty = |it: &nftwire::IpVersion| Table::new(it.family(), &config.table_name);
+        let mut empty = Vec::from_iter(config.versions.iter().map(empty));
+        let marks = empty.iter().map(|it| marks(&mut self.connection, it.id()));
+        let marks = marks.collect::<Result<_, _>>()?;
+        let mut snapshot = Snapshot::read(&mut self.connection, config, depth)?;
+        let known = snapshot.tables.iter_mut().zip(&mut empty).map(|it| {
+            let table = it.0.ours_mut().unwrap_or(it.1);
+            Known {
+                id: table.id().clone(),
+                census: Census::of(table),
+                stamp: Stamp::take(table),
+            }
+        });
+        self.tables = known.collect();
+        self.basis = Basis::Read(snapshot, marks);
+        Ok(())
+    }
+
+    /// Says whether the basis holds at the present generation, and distrusts it if not.
+    fn confirm(&mut self, config: &Config) -> nftwire::Result<bool> {
+        let holds = self.poll().and_then(|it| Ok(!it || self.holds(config)?));
+        match holds {
+            Ok(true) => return Ok(true),
+            Ok(false) => self.touched(),
+            Err(error) if is_race(&error) => self.touched(),
+            Err(error) => {
+                self.distrust(Depth::Quick);
                 return Err(error);
             }
         }
-        // A busy writer of other tables must not starve us, so go without the generation. Should
-        // anybody edit our table just now, its events cause a full commit, which undoes that.
-        self.connection.commit(transaction).map(|()| false)
+        Ok(false)
     }
 
-    fn stop_listening(&mut self) {
-        // If it fails we still listen, which is only slower.
-        self.is_listening &= self.monitor.pause().is_err();
-    }
-
-    fn read_events(&mut self) -> nftwire::Result<()> {
-        for _ in 0..MOST_EVENTS {
-            match self.monitor.try_next()? {
-                None => break,
-                Some(event) if event.sender() == self.connection.port_id() => {}
-                Some(Event::Change(it))
-                    if it.table() == self.table_name && self.families.contains(&it.family()) =>
-                {
-                    self.neighbours.touched_ours();
-                    self.distrust(Depth::Suspicious);
-                }
-                Some(Event::Commit(commit)) => {
-                    // Our own commit may have followed this one before its event came.
-                    if commit.generation().next() != self.generation {
-                        self.generation = commit.generation();
-                    }
-                    self.neighbours.committed(Some(&commit), (self.clock)());
-                }
-                Some(Event::Overflow) => self.distrust(Depth::Quick),
-                Some(_) => {}
+    /// What this misses is an edit in place, by hand, which is left to the next look.
+    fn holds(&mut self, config: &Config) -> nftwire::Result<bool> {
+        let Basis::Read(snapshot, before) = &self.basis else {
+            return self.has_same_stamps();
+        };
+        for (table, (census, stamp)) in self.tables.iter().zip(before) {
+            let now = marks(&mut self.connection, &table.id)?;
+            let is_counted_alike = match (census, &now.0) {
+                (Some(before), Some(now)) => before.agrees_with(now),
+                (before, now) => before.is_none() && now.is_none(),
+            };
+            if !is_counted_alike || *stamp != now.1 {
+                return Ok(false);
             }
         }
-        Ok(())
+        if self.size() > SMALL {
+            return Ok(true);
+        }
+        let mut again = Snapshot::read(&mut self.connection, config, snapshot.depth)?;
+        let mut difference = Transaction::new();
+        for (first, second) in snapshot.tables.iter().zip(&mut again.tables) {
+            match second.ours_mut() {
+                Some(second) => {
+                    Stamp::take(second);
+                    difference.reconcile(first.ours(), second);
+                }
+                None if first.ours().is_some() => return Ok(false),
+                None => {}
+            }
+        }
+        Ok(difference.is_empty())
     }
 }
 
-/// Our tables as they were at one moment, with their clients' affinity, for those who only look.
+fn marks(connection: &mut Connection, id: &TableId) -> nftwire::Result<Marks> {
+    Ok((connection.census(id)?, Stamp::read(connection, id)?))
+}
+
+/// Whether a read may have failed only because its table was changed meanwhile.
+pub(super) fn is_race(error: &nftwire::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Conflict)
+}
+
+/// Our tables, with their clients' affinity, for those who only look.
 pub(crate) fn read_tables(from: &mut Connection, config: &Config) -> Result<Vec<Table>, Error> {
     config.validate()?;
-    let mut kernel = Kernel::new(from.sibling()?, config, false)?;
+    let mut kernel = Kernel::new(from.sibling()?)?;
     kernel.refresh(config, &|_| false)?;
     let found = kernel.snapshot().into_iter().flat_map(|it| &it.tables);
     let mut tables: Vec<_> = found.filter_map(Found::ours).cloned().collect();

@@ -3,9 +3,11 @@
 mod alarm;
 mod api;
 mod commit;
+mod guests;
 mod kernel;
-mod neighbours;
+mod look;
 mod options;
+mod pace;
 mod report;
 #[cfg(test)]
 #[path = "../../tests/unit/commit.rs"]

@@ -1,7 +1,11 @@
+use std::time::Instant;
+
 use nftwire::{Connection, Transaction};
 
+use super::alarm::Alarm;
 use super::api::Dataplane;
 use super::kernel::Kernel;
+use super::pace::{Pace, TICK};
 use crate::compiler::{Compiler, Missing, Settings};
 use crate::error::{Cause, Error};
 use crate::flows::Flows;
@@ -47,10 +51,8 @@ impl Options {
         self
     }
 
-    /// Whether to listen to the kernel's events, as by default.
-    ///
-    /// Without them, [`Dataplane::repair`] has to be called on a timer, and any other program's
-    /// commit in the namespace makes the dataplane read its tables again.
+    /// Whether to have a [descriptor](Dataplane::descriptor), as by default. Without one,
+    /// [`Dataplane::repair`] has to be called on a timer.
     pub fn self_repair(mut self, on: bool) -> Self {
         self.no_self_repair = !on;
         self
@@ -80,12 +82,20 @@ impl Options {
     pub fn open(self, config: Config) -> Result<Dataplane, Error> {
         let (settings, rebuild) = (Settings::new(config, Missing::default())?, self.rebuild);
         let connection = self.connection.map_or_else(Connection::open, Ok)?;
-        let mut kernel = Kernel::new(connection, &settings.config, !self.no_self_repair)?;
+        let mut kernel = Kernel::new(connection)?;
         let flows = Flows::new(kernel.connection.sibling()?, self.end_sctp);
         kernel.refresh(&settings.config, &|_| rebuild)?;
-        kernel.end_call(false);
         let compiler = Compiler::new(settings, kernel.snapshot());
+        let alarm = (!self.no_self_repair).then(Alarm::new).transpose();
+        let (alarm, pace) = (alarm.map_err(Cause::Descriptor)?, Pace::new(Instant::now()));
+        alarm.iter().for_each(|alarm| alarm.ring_in(TICK));
         Ok(Dataplane {
+            alarm,
+            has_rung: false,
+            pace,
+            clock: Instant::now,
+            round: Default::default(),
+            guests: Default::default(),
             kernel,
             compiler,
             flows,

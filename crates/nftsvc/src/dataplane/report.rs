@@ -27,7 +27,7 @@ pub struct Timings {
 }
 
 impl Timings {
-    /// Reading events and, if need be, the tables.
+    /// Reading the tables, if need be.
     pub fn read(&self) -> Duration {
         self.read
     }

@@ -45,6 +45,17 @@ impl Departed {
     }
 }
 
+/// Whether the kernel's copies of this table's sets hold what somebody else wrote.
+pub(crate) fn has_strays(connection: &mut Connection, ours: &Table) -> nftwire::Result<bool> {
+    let mut found = Table::new(ours.family(), ours.name());
+    let ids = Tier::ALL.iter().flat_map(|tier| &tier.sets().departed);
+    for set in ids.filter_map(|id| ours.set(id)) {
+        found.add_any_set(set.clone());
+        connection.load_elements(&mut found, set.name())?;
+    }
+    Ok(Departed::of(&found) == Departed::Stray)
+}
+
 pub(super) fn declare(table: &mut Table, version: IpVersion, tier: Tier) {
     let [by_address, _] = Lookup::of_ports(version);
     for id in &tier.sets().departed {

@@ -27,13 +27,16 @@ mod seats;
 mod settings;
 mod shape;
 mod skeleton;
+mod stamp;
 mod terms;
 mod tier;
 pub(crate) mod trace;
 mod view;
 mod writer;
 
+pub(crate) use departed::has_strays;
 pub(crate) use keys::proto;
 pub(crate) use read::{Depth, Found, Snapshot, affinity_use, has_lapsed, read_affinity};
 pub(crate) use skeleton::{damage, probe_hashing, probe_table};
+pub(crate) use stamp::Stamp;
 pub(crate) use writer::Written;

@@ -55,6 +55,13 @@ impl Found {
         })
     }
 
+    pub fn ours_mut(&mut self) -> Option<&mut Table> {
+        match self {
+            Self::Ours(table, _) => Some(table),
+            _ => None,
+        }
+    }
+
     pub fn ours(&self) -> Option<&Table> {
         match self {
             Self::Ours(table, _) => Some(table),

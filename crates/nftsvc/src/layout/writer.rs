@@ -11,10 +11,10 @@ use super::moves::Moves;
 use super::names::NAMES;
 use super::placement::Placement;
 use super::read::Found;
-use super::shape::{Shape, Usage};
+use super::shape::{Shape, Shared, Usage};
 use super::skeleton::{empty_sets, skeleton};
 use super::tier::Tier;
-use crate::model::{Config, Masquerade};
+use crate::model::{Config, FrontendKind, Masquerade};
 use crate::plan::{Change, Route, Routes};
 
 /// A fragment with more elements in a set is not kept: clearing it would cost its size for ever.
@@ -219,6 +219,25 @@ impl Written {
             *scratch = Some(fragments);
         }
         Some(next)
+    }
+
+    /// What the table has besides its Services. `None` until it is written.
+    pub fn shared(&self) -> Option<Table> {
+        let mut table = Table::clone(self.skeleton.as_ref()?);
+        put_last_affinity_id(&mut table, &self.placement);
+        Some(table)
+    }
+
+    /// Adds to [`Self::shared`] what the table has for these committed routes.
+    pub fn put(&self, routes: &[Route], table: &mut Table) {
+        let placement = &self.placement;
+        put_fragment(table, self.version, (routes, placement), (&[], placement));
+        for route in Route::of_version(routes, self.version) {
+            (route.hairpins.iter()).for_each(|&ip| put_shared(table, Shared::Hairpin(ip)));
+            if route.kind() == FrontendKind::ClusterIp {
+                put_shared(table, Shared::ClusterIp(route.destination.ip));
+            }
+        }
     }
 
     /// Ends a transaction with the endpoints that depart, for all `staged` tables.

@@ -27,9 +27,9 @@ enum Fault {
     SmallSendBuffer,
     /// Another table changes, which interrupts a dump and ends the generation.
     Neighbour,
-    /// The same, with more events than the receive buffers hold from now on.
+    /// The same, with the smallest receive buffers from now on.
     Overflow,
-    /// Somebody deletes one of our tables, and the events of that are lost.
+    /// Somebody deletes one of our tables, likewise.
     UnheardEdit,
 }
 
@@ -78,7 +78,7 @@ impl Place {
 enum Work {
     Start,
     Change,
-    /// So large that the dataplane stops listening for it.
+    /// One of many elements.
     BulkChange,
     Repair,
 }

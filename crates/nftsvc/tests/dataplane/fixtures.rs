@@ -147,10 +147,16 @@ pub fn listing() -> Vec<String> {
     let mut lines: Vec<_> = text
         .split(['\n', ','])
         .map(words)
-        .filter(|line| !line.is_empty())
+        .filter(|line| !line.is_empty() && !is_stamp(line))
         .collect();
     lines.sort();
     lines
+}
+
+/// Whether it is one of the two elements of `state` that each commit of a sharing writer replaces.
+fn is_stamp(element: &str) -> bool {
+    let key = element.split_once(" : ").map(|it| it.0.parse::<u32>());
+    key.is_some_and(|key| key.is_ok_and(|key| key >= 1 << 31))
 }
 
 pub fn owners(dataplane: &Dataplane) -> Vec<String> {

@@ -87,7 +87,9 @@ fn another_proxy_decides_once_the_lease_has_lapsed_and_without_one_we_serve_on()
         let mut dataplane = Dataplane::open(config).unwrap();
         assert_eq!((served(&network), has_lapsed()), (theirs.clone(), true));
         let sent = commit(&mut dataplane).transaction().to_string();
-        assert!(sent.lines().all(|line| line.contains(" lease")), "{sent}");
+        let is_stamp = |line: &str| line.contains(" state { ") && line.contains("4294967295");
+        let mut rest = sent.lines().filter(|line| !is_stamp(line));
+        assert!(rest.all(|line| line.contains(" lease")), "{sent}");
         assert_eq!(served(&network), ours);
     }
 }

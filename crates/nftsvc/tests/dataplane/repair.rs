@@ -8,17 +8,35 @@ use testkit::nft;
 
 use crate::fixtures::*;
 
-fn is_readable(dataplane: &Dataplane) -> bool {
+/// Whether the descriptor is readable, or becomes so within a second.
+fn wakes(dataplane: &Dataplane) -> bool {
+    is_readable_within(dataplane, 1)
+}
+
+fn is_readable_within(dataplane: &Dataplane, tv_sec: i64) -> bool {
     let descriptor = dataplane.descriptor().unwrap();
+    let patience = Timespec { tv_sec, tv_nsec: 0 };
     poll(
         &mut [PollFd::new(&descriptor, PollFlags::IN)],
-        Some(&Timespec::default()),
+        Some(&patience),
     )
     .unwrap()
         == 1
 }
 
-const EDITS: [&str; 14] = [
+fn is_readable(dataplane: &Dataplane) -> bool {
+    is_readable_within(dataplane, 0)
+}
+
+/// Whether a loop that polls and repairs would sleep, and write nothing. A tick may fall anywhere.
+fn rests(dataplane: &mut Dataplane) -> bool {
+    (0..5).any(|_| {
+        assert!(dataplane.repair().unwrap().is_none());
+        !is_readable(dataplane)
+    })
+}
+
+const EDITS: [&str; 15] = [
     "flush ruleset",
     "delete table ip6 nftsvc",
     "flush table ip nftsvc",
@@ -31,6 +49,7 @@ const EDITS: [&str; 14] = [
     "flush set ip nftsvc firewall\nflush set ip nftsvc external",
     "flush map ip nftsvc dispatch\nflush map ip nftsvc state",
     "delete element ip nftsvc backends { 10.96.0.1 . tcp . 80 . 2 }",
+    "delete element ip nftsvc cluster-ips { 10.96.0.1 }\nadd element ip nftsvc cluster-ips { 10.96.9.9 }",
     "add element ip nftsvc frontends { 10.96.9.9 . tcp . 80 }",
     "add element ip nftsvc allow-udp-24 { 192.0.2.7 . 53 . 9.9.9.0 }",
 ];
@@ -41,15 +60,26 @@ fn every_edit_is_noticed_and_undone() {
         let mut dataplane = running(everything());
         let before = listing();
         nft(edit);
-        assert!(is_readable(&dataplane), "{edit}");
         assert!(dataplane.repair().unwrap().unwrap().repaired(), "{edit}");
         assert_eq!(listing(), before, "{edit}");
-        assert!(!is_readable(&dataplane), "{edit}");
+        assert!(rests(&mut dataplane), "{edit}");
     }
 }
 
 #[test]
-fn without_events_an_edit_is_found_by_the_generation() {
+fn the_descriptor_keeps_waking_whichever_call_answers_it() {
+    let mut dataplane = running([plain(1, [1])]);
+    for pod in 2..4 {
+        assert!(wakes(&dataplane) && rests(&mut dataplane) && wakes(&dataplane));
+        dataplane.upsert(plain(1, [pod]));
+        drop(commit(&mut dataplane));
+    }
+    nft("flush ruleset");
+    assert!(wakes(&dataplane) && dataplane.repair().unwrap().unwrap().repaired());
+}
+
+#[test]
+fn without_a_descriptor_an_edit_is_found_too() {
     drop(running([]));
     let mut dataplane = Dataplane::options()
         .self_repair(false)
@@ -70,7 +100,7 @@ fn our_own_commits_and_other_tables_cause_no_repair() {
     for count in [1, 2000] {
         (100..100 + count).for_each(|number| dataplane.upsert(plain(number, [1, count])));
         assert!(!commit(&mut dataplane).was_full());
-        assert!(!is_readable(&dataplane));
+        assert!(rests(&mut dataplane));
     }
     nft("table ip other { chain a {}; }\nadd table inet nftsvc");
     assert!(dataplane.repair().unwrap().is_none());
@@ -179,7 +209,7 @@ fn writers_of_different_services_all_succeed() {
 }
 
 #[test]
-fn a_writer_that_keeps_competing_is_named() {
+fn a_writer_that_keeps_competing_is_reported() {
     let mut dataplane = running([plain(1, [1])]);
     let mut problems = Vec::new();
     for _ in 0..3 {
@@ -190,7 +220,7 @@ fn a_writer_that_keeps_competing_is_named() {
         panic!("{problems:?}")
     };
     assert_eq!(problem.kind(), ProblemKind::CompetingWriter);
-    assert!(problem.cause().contains("(pid "), "{problem}");
+    assert!(problem.cause().contains("nft monitor"), "{problem}");
 }
 
 #[test]
@@ -238,8 +268,8 @@ fn a_busy_writer_of_another_table_does_not_starve_us() {
     assert_eq!(open().routes().count(), 1800);
 }
 
-/// Commits a change so large that its events are not listened to, and has a flush follow it before
-/// the call returns. `follow_up` answers the transaction that is to undo the flush.
+/// Makes a full commit, and has a flush follow it before the call
+/// returns. `follow_up` answers the transaction that is to undo the flush.
 fn commit_and_be_flushed(dataplane: &mut Dataplane, follow_up: Answer) -> Report {
     (100..200).for_each(|number| dataplane.upsert(plain(number, [1])));
     let (mut kernel, mut transactions) = (Connection::open().unwrap(), 0);
@@ -258,7 +288,7 @@ fn commit_and_be_flushed(dataplane: &mut Dataplane, follow_up: Answer) -> Report
             false => Answer::Proceed,
         }
     };
-    intercept(|| dataplane.commit().unwrap(), answer)
+    intercept(|| dataplane.audit().unwrap(), answer)
 }
 
 #[test]
@@ -272,7 +302,7 @@ fn a_follow_up_that_fails_is_reported_and_wakes_the_poll() {
 
     assert!(dataplane.repair().unwrap().unwrap().repaired());
     assert_eq!(nft("list tables"), "table ip nftsvc\ntable ip6 nftsvc\n");
-    assert!(!is_readable(&dataplane));
+    assert!(rests(&mut dataplane));
 }
 
 #[test]
@@ -294,7 +324,7 @@ fn a_follow_up_keeps_the_problems_that_are_told_only_once() {
 }
 
 #[test]
-fn a_check_that_hears_of_an_edit_wakes_the_poll() {
+fn a_check_that_finds_an_edit_wakes_the_poll() {
     let mut dataplane = running([plain(1, [1])]);
     nft("flush ruleset");
     drop(dataplane.check().unwrap());
@@ -325,7 +355,7 @@ fn a_check_that_the_kernel_refuses_makes_no_repair_due() {
     // The kernel finds no set of that name.
     let refusal = testkit::inject::lacking(libc::NFPROTO_IPV4, "frontends", || dataplane.check());
     assert!(refusal.unwrap_err().operation().is_some());
-    assert!(!is_readable(&dataplane) && dataplane.repair().unwrap().is_none());
+    assert!(rests(&mut dataplane));
 }
 
 #[test]

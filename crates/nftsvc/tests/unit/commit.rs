@@ -2,10 +2,11 @@
 //! It is a module of `src/dataplane`.
 
 use std::cell::Cell;
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use nftwire::memory::Ruleset;
-use nftwire::{Connection, ErrorKind as Refused, Family, Transaction};
+use nftwire::{Connection, ErrorKind as Refused, Family, MapId, SetId, Table, Transaction};
 
 use crate::layout::Depth;
 use crate::{Config, Dataplane, Endpoint, ErrorKind, Frontend, Port, ProblemKind, Service};
@@ -32,7 +33,8 @@ fn running() -> (Ruleset, Dataplane) {
     let ruleset = Ruleset::new();
     let options = Dataplane::options().connection(Connection::in_memory(&ruleset));
     let mut dataplane = options.open(Config::new()).unwrap();
-    dataplane.kernel.clock = || NOW.get();
+    NOW.set(Instant::now());
+    dataplane.clock = || NOW.get();
     dataplane.replace_all([web(&[1, 2])]);
     drop(dataplane.commit().unwrap());
     (ruleset, dataplane)
@@ -106,16 +108,54 @@ fn three_repairs_are_a_fight_only_within_a_minute() {
     }
 }
 
+fn edit(ruleset: &Ruleset, change: impl FnOnce(&mut Table)) {
+    let mut table = ruleset.tables().swap_remove(0);
+    change(&mut table);
+    Connection::in_memory(ruleset).reconcile(&table).unwrap();
+}
+
 #[test]
-fn a_neighbour_counts_as_busy_for_two_seconds_after_its_commit() {
+fn a_round_takes_a_second_for_4000_elements_and_then_ends() {
     let (ruleset, mut dataplane) = running();
-    assert!(!dataplane.kernel.neighbours.are_busy(NOW.get()));
+    // Each has four elements.
+    dataplane.replace_all((0..6000).map(|number| {
+        let frontend = Frontend::cluster_ip(Ipv4Addr::from(0x0a60_0000 + number));
+        let endpoints = [1, 2].map(|pod| Endpoint::remote(([10, 244, 0, pod], 80)));
+        Service::new(number.to_string()).port(Port::tcp(80).frontend(frontend).endpoints(endpoints))
+    }));
+    drop(dataplane.commit().unwrap());
     destroy_table(&ruleset, "other");
-    assert!(dataplane.repair().unwrap().is_none());
-    for (pause, is_busy) in [(2, true), (1, false)] {
-        wait(pause);
-        assert_eq!(dataplane.kernel.neighbours.are_busy(NOW.get()), is_busy);
+    let mut seconds = 0;
+    while dataplane.repair().unwrap().is_none() && !dataplane.round.is_over() {
+        wait(1);
+        seconds += 1;
     }
+    assert_eq!((seconds, dataplane.round.is_over()), (4, true));
+}
+
+#[test]
+fn where_the_kernel_does_not_count_a_round_finds_a_stray_element() {
+    for must_count in [false, true] {
+        let (ruleset, mut dataplane) = running();
+        let stray = Ipv4Addr::new(10, 96, 9, 9);
+        edit(&ruleset, |it| {
+            _ = it[&SetId::new("cluster-ips")].insert(stray)
+        });
+        // As after a comparison of counts that such a kernel has passed.
+        dataplane.kernel.poll().unwrap();
+        dataplane.kernel.is_in_doubt = false;
+        (dataplane.round.must_count, dataplane.round.is_outdated) = (must_count, true);
+        assert_eq!(dataplane.repair().unwrap().is_some(), must_count);
+    }
+}
+
+#[test]
+fn half_a_stamp_is_a_stray_element() {
+    let (ruleset, mut dataplane) = running();
+    let (before, state) = (ruleset.tables(), MapId::<u32, u32>::new("state"));
+    edit(&ruleset, |it| _ = it[&state].insert(u32::MAX, 1 << 31));
+    assert!(dataplane.repair().unwrap().unwrap().repaired());
+    assert_eq!(ruleset.tables(), before);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What a connection asks of the kernel, or of a ruleset in memory.
 
-use super::{Generation, Monitor};
+use super::{Census, Generation, Monitor};
 use crate::conntrack::Conntrack;
 use crate::error::Result;
 use crate::model::{AnySet, Elements, Object, ObjectId, Rule, RuleHandle, Table, TableId};
@@ -37,6 +37,13 @@ pub(crate) trait Backend: Send {
     /// A table with its named sets, without their elements. It may hold chains and objects too.
     fn sets(&mut self, table: &TableId) -> Result<Option<Table>> {
         self.outline(table)
+    }
+    /// An outline that may lack the chains and objects that `part` does.
+    fn outline_for(&mut self, part: &Table) -> Result<Option<Table>> {
+        self.outline(&part.id)
+    }
+    fn census(&mut self, table: &TableId) -> Result<Option<Census>> {
+        Ok(self.outline(table)?.as_ref().map(Census::of_outline))
     }
     fn elements(&mut self, table: &TableId, set: &AnySet) -> Result<Elements>;
     /// Adds to `set` the elements of each run, up to its first missing key.

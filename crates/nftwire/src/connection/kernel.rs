@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Backend, Generation, Mode, Monitor, Run, explain};
+use super::{Backend, Census, Generation, Mode, Monitor, Run, explain};
 use crate::conntrack::Conntrack;
 use crate::error::{Error, ErrorKind, Result};
 use crate::model::{AnySet, Elements, Family, Object, ObjectId, Rule, RuleHandle, Table, TableId};
@@ -170,7 +170,7 @@ impl Backend for Kernel {
 
     fn outline(&mut self, table: &TableId) -> Result<Option<Table>> {
         super::retrying(format_args!("read table {table}"), || {
-            self.read_outline(table)
+            self.read_outline(table, None)
                 .map_err(|error| explain::unread(format_args!("table {table}"), error))
         })
     }
@@ -178,6 +178,18 @@ impl Backend for Kernel {
     fn sets(&mut self, table: &TableId) -> Result<Option<Table>> {
         self.read_sets(table)
             .map_err(|error| explain::unread(format_args!("the sets of table {table}"), error))
+    }
+
+    fn outline_for(&mut self, part: &Table) -> Result<Option<Table>> {
+        // Objects are only listed all together.
+        let only = part.objects.is_empty().then_some(&part.chains);
+        self.read_outline(&part.id, only)
+            .map_err(|error| explain::unread(format_args!("table {}", part.id), error))
+    }
+
+    fn census(&mut self, table: &TableId) -> Result<Option<Census>> {
+        self.read_census(table)
+            .map_err(|error| explain::unread(format_args!("table {table}"), error))
     }
 
     fn elements(&mut self, table: &TableId, set: &AnySet) -> Result<Elements> {

@@ -1,6 +1,7 @@
 //! Talking to the kernel.
 
 mod backend;
+mod census;
 mod explain;
 mod kernel;
 mod monitor;
@@ -16,6 +17,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 pub(crate) use backend::{Backend, Mode, Run};
+pub use census::Census;
 pub(crate) use monitor::Source;
 pub use monitor::{Change, Commit, Event, Monitor, Subject};
 pub use trace::{Trace, TraceKind};
@@ -354,6 +356,9 @@ impl Connection {
     }
 
     /// Starts to listen for changes to the ruleset, this connection's included.
+    ///
+    /// While any process on the machine listens, the kernel holds about 8 KiB for each element of
+    /// every commit until that is done. A [`Census`] and [`holds`](Self::holds) cost others nothing.
     ///
     /// # Errors
     ///

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Census;
 use super::kernel::Kernel;
 use crate::model::{
     AnySet, Chain, Elements, NameMap, Object, ObjectId, Origin, Rule, SetFlags, Statement, Table,
@@ -88,7 +89,12 @@ impl Kernel {
     }
 
     /// Fails with `ERESTART` if the table changed during the read, so that the caller tries again.
-    pub(super) fn read_outline(&mut self, id: &TableId) -> io::Result<Option<Table>> {
+    /// Given `only` some chains, it reads no others, and no objects.
+    pub(super) fn read_outline(
+        &mut self,
+        id: &TableId,
+        only: Option<&NameMap<Chain>>,
+    ) -> io::Result<Option<Table>> {
         let missing = |error: &io::Error| error.raw_os_error() == Some(libc::ENOENT);
         if id.name.len() > 255 || id.name.contains('\0') {
             return Ok(None);
@@ -107,10 +113,11 @@ impl Kernel {
             sets: NameMap::default(),
             chains: NameMap::default(),
         };
-        match self
-            .read_members(&mut parts, members)
-            .and_then(|()| self.read_rules(&mut parts))
-        {
+        let read = self.read_all_sets(&mut parts).and_then(|()| match only {
+            Some(chains) => self.read_chains(&mut parts.table, chains),
+            None => self.read_members(&mut parts, members),
+        });
+        match read.and_then(|()| self.read_rules(&mut parts, only.is_none())) {
             Err(error) if missing(&error) => Err(io::Error::from_raw_os_error(libc::ERESTART)),
             result => result.map(|()| Some(parts.table)),
         }
@@ -120,12 +127,54 @@ impl Kernel {
         if !self.read_tables()?.contains(id) {
             return Ok(None);
         }
+        self.read_named_sets(id).map(Some)
+    }
+
+    pub(super) fn read_census(&mut self, id: &TableId) -> io::Result<Option<Census>> {
+        let head = |reply: Attributes<'_>| Some((reply.u32(table::USE)?, reply.u64(table::HANDLE)));
+        let Some((members, handle)) = self.get(message::GET_TABLE, id, |_| {}, head)? else {
+            return Ok(None);
+        };
+        let mut census = match self.read_named_sets(id) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => return Ok(None),
+            sets => Census::of_outline(&sets?),
+        };
+        (census.members, census.handle) = (members as usize, handle);
+        Ok(Some(census))
+    }
+
+    fn read_named_sets(&mut self, id: &TableId) -> io::Result<Table> {
         let mut table = Table::new(id.family, &id.name);
         self.dump(message::GET_SET, id, None, |reply| {
             let named = decode::set(reply).filter(|set| !set.has(SetFlags::ANONYMOUS));
             named.into_iter().for_each(|set| table.add_any_set(set));
         })?;
-        Ok(Some(table))
+        Ok(table)
+    }
+
+    fn read_all_sets(&mut self, Parts { table, sets, .. }: &mut Parts) -> io::Result<()> {
+        self.dump(message::GET_SET, &table.id.clone(), None, |reply| {
+            if let Some(set) = decode::set(reply) {
+                if set.has(SetFlags::ANONYMOUS) {
+                    &mut *sets
+                } else {
+                    &mut table.sets
+                }
+                .insert(set.name.clone(), set);
+            }
+        })
+    }
+
+    fn read_chains(&mut self, table: &mut Table, wanted: &NameMap<Chain>) -> io::Result<()> {
+        let id = table.id.clone();
+        for name in wanted.keys() {
+            let what = |out: &mut Writer| _ = out.str(chain::NAME, name);
+            let read = |reply: Attributes<'_>| Some(decode::chain(id.family, reply));
+            if let Some((chain, _)) = self.get(message::GET_CHAIN, &id, what, read)?.flatten() {
+                table.add_chain(chain);
+            }
+        }
+        Ok(())
     }
 
     /// Dumps of chains and objects count through all tables, so a commit to another table can make
@@ -141,16 +190,6 @@ impl Kernel {
         members: usize,
     ) -> io::Result<()> {
         let id = table.id.clone();
-        self.dump(message::GET_SET, &id, None, |reply| {
-            if let Some(set) = decode::set(reply) {
-                if set.has(SetFlags::ANONYMOUS) {
-                    &mut *sets
-                } else {
-                    &mut table.sets
-                }
-                .insert(set.name.clone(), set);
-            }
-        })?;
         for _ in 0..super::ATTEMPTS {
             self.socket.take_disturbed();
             self.dump(message::GET_CHAIN, &id, None, |reply| {
@@ -190,6 +229,7 @@ impl Kernel {
             sets,
             chains: anonymous,
         }: &mut Parts,
+        has_all_chains: bool,
     ) -> io::Result<()> {
         let id = table.id.clone();
         for set in sets.values_mut().filter(|set| !set.is_dynamic()) {
@@ -200,7 +240,7 @@ impl Kernel {
             table: &Origin::of(table),
             anonymous: sets,
         };
-        if chains.len() + anonymous.len() <= FEW_CHAINS {
+        if has_all_chains && chains.len() + anonymous.len() <= FEW_CHAINS {
             self.dump(message::GET_RULE, &id, None, |reply| {
                 let name = String::from_utf8_lossy(reply.c_str(rule::CHAIN).unwrap_or_default());
                 if let Some(chain) = chains.get_mut(&*name).or_else(|| anonymous.get_mut(&*name)) {

@@ -77,6 +77,8 @@ fn compare_sets(mut found: AnySet, mut fresh: AnySet) {
     if name == "state" {
         for set in [&mut found, &mut fresh] {
             set.retain(|element| element.key().get() != Some(1_u32));
+            // The stamp of writers that share a table.
+            set.retain(|element| element.key().get() < Some(1_u32 << 31));
         }
     }
     if name.ends_with("backends") {
