@@ -40,6 +40,7 @@ pub struct Apply {
 impl Apply {
     pub fn run(self) -> Result<Outcome> {
         memory::keep_freed();
+        memory::Rules::Unchanged.note();
         self.table.enter_namespace()?;
         let mut input = Input::new(&self.proxy, &self.table)?;
 
@@ -59,7 +60,8 @@ impl Apply {
             )
         };
         let guessed = tables(&guess);
-        let opening = thread::Builder::new().spawn(move || open(guess))?;
+        let opening = (thread::Builder::new().spawn(move || open(guess)))
+            .map_err(|error| anyhow!("out of memory or threads: {error}. Nothing was changed"))?;
         input.read(&self.files)?;
         let services: Vec<_> = input.cluster.services().collect();
         let opened = opening
@@ -91,7 +93,9 @@ impl Apply {
         }
         let mut writer = ManuallyDrop::new(self.socket_lb.start(dataplane.config())?);
         ignore_signals();
+        memory::Rules::BeingCommitted.note();
         let report = writer.commit(&mut dataplane).map_err(with_remedy)?;
+        memory::Rules::Committed.note();
         writer.warn_if_full();
         (self.socket_lb.confinement().iter()).for_each(output::warning);
         outcome.problems(report.problems());

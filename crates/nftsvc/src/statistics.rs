@@ -33,7 +33,7 @@ impl Statistics {
     /// Reads the tables that `config` names. It blocks, and needs `CAP_NET_ADMIN`.
     ///
     /// Without connection counters the cost does not depend on the Services, nor since Linux 6.16
-    /// on the clients. With them it lists an element for each endpoint of each frontend. It is no
+    /// on the clients. With them it reads an element for each endpoint of each frontend. It is no
     /// snapshot: a commit that falls into the read can leave some counts out.
     ///
     /// # Errors
@@ -134,6 +134,9 @@ impl Connections {
     }
 
     /// The endpoints that are listed and not down, sorted, each with its connections since it came.
+    ///
+    /// A table that counts over 20,000 endpoints is read by key, which finds only those that take
+    /// new clients. The others keep their counts in the kernel, and have them when they return.
     pub fn endpoints(&self) -> &[(SocketAddr, u64)] {
         &self.0.endpoints
     }

@@ -1,29 +1,74 @@
 //! The metrics that the kernel keeps: affinity entries, and connections if they are counted.
 
-use std::sync::Arc;
+use std::fmt::Write;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
 use nftsvc::nftwire::Connection;
-use nftsvc::{Config, Statistics};
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
-use tokio::sync::Mutex;
+use nftsvc::{Config, Connections, Statistics};
+use prometheus::{IntGaugeVec, Opts, Registry, TextEncoder};
+use tokio::sync::{Mutex, OnceCell};
 
 use super::metrics::add;
+use crate::memory;
 use crate::output::family;
 
-pub struct KernelMetrics(Arc<Mutex<Connection>>);
+/// The most that the copies of one text may take.
+const MOST_COPIED: usize = 64 << 20;
+
+pub struct KernelMetrics {
+    connection: Arc<Mutex<Connection>>,
+    /// The read that has not begun yet.
+    next: Mutex<Weak<Read>>,
+}
+
+/// One read, for all scrapes that came while the one before it ran.
+#[derive(Default)]
+struct Read {
+    text: OnceCell<String>,
+    scrapes: AtomicUsize,
+}
 
 impl KernelMetrics {
     pub fn new() -> Result<Self> {
-        Ok(Self(Arc::new(Mutex::new(Connection::open()?))))
+        memory::return_large_buffers();
+        Ok(Self {
+            connection: Arc::new(Mutex::new(Connection::open()?)),
+            next: Mutex::default(),
+        })
     }
 
-    /// Reads for one scrape at a time, and off the thread that answers health checks. If the kernel
-    /// cannot be read, these metrics are absent.
+    /// If the kernel cannot be read, these metrics are absent. A client that has gone looks like one
+    /// that has only stopped sending, so a crowd shares one read, and its latest members get the text.
     pub async fn text(&self, config: Config) -> String {
-        let mut connection = self.0.clone().lock_owned().await;
+        let read = {
+            let mut next = self.next.lock().await;
+            let read = next.upgrade().unwrap_or_default();
+            *next = Arc::downgrade(&read);
+            read
+        };
+        let place = read.scrapes.fetch_add(1, Ordering::Relaxed) + 1;
+        let text = read.text.get_or_init(|| self.read(config)).await;
+        let later = read.scrapes.load(Ordering::Relaxed) - place;
+        match later.saturating_mul(text.len()) > MOST_COPIED {
+            true => String::new(),
+            false => text.clone(),
+        }
+    }
+
+    /// One at a time, and off the thread that answers health checks.
+    async fn read(&self, config: Config) -> String {
+        let mut connection = self.connection.clone().lock_owned().await;
+        *self.next.lock().await = Weak::new();
         let read = tokio::task::spawn_blocking(move || {
-            encode(&Statistics::read(&mut connection, &config)?)
+            let statistics = Statistics::read(&mut connection, &config)?;
+            let (text, has_counts) = (encode(&statistics), statistics.connections().is_some());
+            drop(statistics);
+            if has_counts {
+                memory::return_freed();
+            }
+            text
         });
         let text = read.await.unwrap_or_else(|error| Err(error.into()));
         text.inspect_err(|error| tracing::warn!("cannot read the kernel's counts: {error:#}"))
@@ -55,32 +100,38 @@ fn encode(statistics: &Statistics) -> Result<String> {
             .set(usage.capacity() as i64);
     }
 
-    let counter =
-        |name, help, labels| add(registry, IntCounterVec::new(Opts::new(name, help), labels));
+    let mut text = TextEncoder.encode_to_string(&registry.gather())?;
+    if let Some(all) = statistics.connections().filter(|all| !all.is_empty()) {
+        write_connections(&mut text, all)?;
+    }
+    Ok(text)
+}
+
+/// A registry would take 2 KiB for each series.
+fn write_connections(text: &mut String, all: &[Connections]) -> std::fmt::Result {
+    let heading = |text: &mut String, name, help| {
+        writeln!(text, "# HELP {name} {help}\n# TYPE {name} counter")
+    };
     // The Prometheus operator gives every target a `service` and an `endpoint` of its own.
-    let labels = ["service_id", "frontend", "endpoint_address"];
-    let totals = counter(
-        "nftsvc_service_connections_total",
-        "New connections by frontend.",
-        &labels[..2],
-    )?;
-    let shares = counter(
-        "nftsvc_endpoint_connections_total",
-        "New connections by frontend and endpoint.",
-        &labels,
-    )?;
-    for counts in statistics.connections().unwrap_or_default() {
-        let (service, frontend) = (counts.service(), &*counts.destination().to_string());
-        totals
-            .with_label_values(&[service, frontend])
-            .inc_by(counts.total());
+    let labels = |counts: &Connections| {
+        let id = counts.service().replace('\\', r"\\");
+        let id = id.replace('"', "\\\"").replace('\n', r"\n");
+        format!(r#"frontend="{}",service_id="{id}""#, counts.destination())
+    };
+    let name = "nftsvc_endpoint_connections_total";
+    heading(text, name, "New connections by frontend and endpoint.")?;
+    for counts in all {
+        let labels = labels(counts);
         for (endpoint, count) in counts.endpoints() {
-            shares
-                .with_label_values(&[service, frontend, &endpoint.to_string()])
-                .inc_by(*count);
+            writeln!(
+                text,
+                r#"{name}{{endpoint_address="{endpoint}",{labels}}} {count}"#
+            )?;
         }
     }
-    Ok(TextEncoder.encode_to_string(&registry.gather())?)
+    let name = "nftsvc_service_connections_total";
+    heading(text, name, "New connections by frontend.")?;
+    (all.iter()).try_for_each(|it| writeln!(text, "{name}{{{}}} {}", labels(it), it.total()))
 }
 
 #[cfg(test)]
@@ -122,5 +173,34 @@ mod tests {
                 r#"nftsvc_service_connections_total{frontend="10.96.0.10:80/tcp",service_id="a\"\n\\} 1"} 3"#,
             ]
         );
+    }
+
+    #[test]
+    fn scrapes_that_wait_share_one_read() {
+        testkit::isolate();
+        drop(Dataplane::open(Config::new()).unwrap().commit().unwrap());
+        let requests = |scrapes| {
+            let crowd = async {
+                let metrics = Arc::new(KernelMetrics::new().unwrap());
+                let earlier_read = metrics.connection.lock().await;
+                let mut tasks = tokio::task::JoinSet::new();
+                for metrics in std::iter::repeat_n(metrics.clone(), scrapes) {
+                    tasks.spawn(async move { metrics.text(Config::new()).await });
+                }
+                tokio::task::yield_now().await;
+                drop(earlier_read);
+                let texts = tasks.join_all().await;
+                assert!(
+                    texts
+                        .iter()
+                        .all(|it| it.contains("nftsvc_affinity_entries"))
+                );
+            };
+            let runtime = tokio::runtime::Builder::new_current_thread().build();
+            let mut requests = 0;
+            testkit::inject::rewriting(|| runtime.unwrap().block_on(crowd), |_| requests += 1);
+            requests
+        };
+        assert_eq!(requests(20), requests(1));
     }
 }

@@ -8,6 +8,7 @@ mod flows;
 mod format;
 #[cfg(feature = "daemon")]
 mod kernels;
+mod memory;
 mod reconcile;
 mod rig;
 mod sharing;

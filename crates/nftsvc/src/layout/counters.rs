@@ -3,17 +3,19 @@
 //! They have sets of their own, because slots move and `backends` is replaced when it grows. These
 //! sets have no size, so they never are, and an element stays for as long as its endpoint is listed.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use nftwire::prelude::*;
-use nftwire::{ChainId, Element, Result};
+use nftwire::{ChainId, Element, Result, SetId};
 
 use super::arrival::by_original;
 use super::keys::{Lookup, add_chain};
+use super::load;
+use super::names::{Key, Pair};
 use super::ranges::Ranges;
 use super::shape::Shape;
+use super::terms::{EXTERNAL, LOCAL_POLICY};
 use super::tier::{Piece, Tier};
 use crate::model::identity::{escape, unescape};
 use crate::model::{AddrPort, Destination};
@@ -95,29 +97,29 @@ pub(crate) fn read(connection: &mut Connection, table: &mut Table) -> Result<Opt
         return Ok(None);
     }
     let ranges = Ranges::load(connection, table)?;
-    let count = |element: &Element| element.counter().map_or(0, |counter| counter.packets);
-    let mut all = foldhash::HashMap::<_, (_, u64, BTreeMap<_, u64>)>::default();
+    let mut all = foldhash::HashMap::<_, (_, u64, Vec<_>)>::default();
     for tier in Tier::ALL {
         if !has_sets(table, tier) {
             continue;
         }
         let (frontends, endpoints) = (&tier.sets().frontend_counts, &tier.sets().endpoint_counts);
+        let (keys, pairs) = keys_of_large_sets(connection, table, tier)?.unzip();
         // Totals last, so that none is below the sum of its endpoints.
-        connection.load_elements(table, endpoints.name())?;
-        connection.load_elements(table, frontends.name())?;
-        for element in table[frontends].iter() {
+        let mut shares = Vec::new();
+        each(connection, table, endpoints, pairs, |pair, element| {
+            shares.push((pair, count(element)));
+        })?;
+        each(connection, table, frontends, keys, |key, element| {
             let owner = element.get_comment().and_then(unescape);
-            if let Some((owner, (to, _))) = owner.zip(ranges.find(tier, element.key())) {
-                all.entry(to).or_insert((owner, 0, BTreeMap::new())).1 += count(&element);
+            if let Some((owner, (to, _))) = owner.zip(ranges.find(tier, key)) {
+                all.entry(to).or_insert((owner, 0, Vec::new())).1 += count(element);
             }
-        }
-        for element in table[endpoints].iter() {
-            let (address, protocol, first, ip, port) = element.key();
+        })?;
+        for ((address, protocol, first, ip, port), count) in shares {
             if let Some((to, piece)) = ranges.find(tier, (address, protocol, first))
                 && let Some((.., endpoints)) = all.get_mut(&to)
             {
-                let endpoint = piece.endpoint(AddrPort { ip, port }).into();
-                *endpoints.entry(endpoint).or_default() += count(&element);
+                endpoints.push((piece.endpoint(AddrPort { ip, port }).into(), count));
             }
         }
     }
@@ -125,7 +127,65 @@ pub(crate) fn read(connection: &mut Connection, table: &mut Table) -> Result<Opt
         service,
         destination,
         total,
-        endpoints: Vec::from_iter::<BTreeMap<_, _>>(endpoints),
+        endpoints: summed(endpoints),
     };
     Ok(Some(all.into_iter().map(counts).collect()))
+}
+
+fn count(element: &Element) -> u64 {
+    element.counter().map_or(0, |counter| counter.packets)
+}
+
+fn summed(mut shares: Vec<(SocketAddr, u64)>) -> Vec<(SocketAddr, u64)> {
+    shares.sort_unstable();
+    let sum = |same: &[(SocketAddr, u64)]| (same[0].0, same.iter().map(|it| it.1).sum());
+    shares.chunk_by(|a, b| a.0 == b.0).map(sum).collect()
+}
+
+/// `None` if the counts are few enough to dump. An endpoint without a slot has no key to find it by.
+fn keys_of_large_sets(
+    connection: &mut Connection,
+    table: &Table,
+    tier: Tier,
+) -> Result<Option<(Vec<Key>, Vec<Pair>)>> {
+    let sets = tier.sets();
+    let counted = table[&sets.endpoint_counts].kernel_len();
+    if tier != Tier::Port || counted.is_some_and(|it| it <= load::MOST_COUNTS_TO_DUMP) {
+        return Ok(None);
+    }
+    let mut table = table.clone();
+    for set in [&sets.frontends, EXTERNAL.id(tier), LOCAL_POLICY.id(tier)] {
+        if table.get(set).is_some() {
+            connection.load_elements(&mut table, set.name())?;
+        }
+    }
+    load::backends(connection, &mut table, tier, |_| true)?;
+    let pairs = load::pairs(&table);
+    let is_large = counted.unwrap_or(pairs.len()) > load::MOST_COUNTS_TO_DUMP;
+    Ok(is_large.then(|| (load::keys(&table, &sets.frontends), pairs)))
+}
+
+/// Visits the kernel's elements of a set: those with these keys, a few at a time, or else all.
+fn each<K: nftwire::Key + Copy>(
+    connection: &mut Connection,
+    table: &mut Table,
+    set: &SetId<K>,
+    keys: Option<Vec<K>>,
+    mut visit: impl FnMut(K, &Element),
+) -> Result<()> {
+    let mut drain = |set: &mut Set<K>| {
+        set.iter()
+            .for_each(|element| visit(element.key(), &element));
+        set.clear();
+    };
+    let Some(keys) = keys else {
+        connection.load_elements(table, set.name())?;
+        drain(&mut table[set]);
+        return Ok(());
+    };
+    for some in keys.chunks(1024) {
+        connection.load_runs(table, set, some.iter().map(|&key| [key]))?;
+        drain(&mut table[set]);
+    }
+    Ok(())
 }

@@ -1,45 +1,108 @@
 //! Fills the sets of a table from the kernel, in linear time.
 
 use nftwire::prelude::*;
+use nftwire::{Key, Result, SetId};
 
-use super::names::NAMES;
+use super::names::{NAMES, Pair};
 use super::terms::{EXTERNAL, LOCAL_POLICY};
 use super::tier::Tier;
 use super::view::View;
 
 /// A dump takes quadratic time, and from about this many elements on, asking by key is quicker.
 const MOST_TO_DUMP: usize = 80_000;
+/// The same for a set that has counters and no size, which is slower to walk and takes more messages.
+pub(super) const MOST_COUNTS_TO_DUMP: usize = 20_000;
 /// The tiers whose maps of endpoints can be that large.
 const LARGE: [Tier; 2] = [Tier::Port, Tier::Range1];
 
-/// A large map of endpoints is read by key if `may_skip_dump` says so, given whether the kernel counts
-/// its elements and so shows a stray one.
+/// A large set whose keys follow from others is read by key if `may_skip_dump` says so, given whether
+/// the kernel counts its elements and so shows a stray one.
 pub(super) fn load(
     connection: &mut Connection,
     table: &mut Table,
     may_skip_dump: impl Fn(bool) -> bool,
-) -> nftwire::Result<()> {
+) -> Result<()> {
     let maps = LARGE.iter().flat_map(|tier| &tier.sets().backends);
     let mut skipped = Vec::from_iter(maps.map(|map| map.name()));
     skipped.extend([NAMES.affinity.name(), NAMES.state.name()]);
+    let ports = Tier::Port.sets();
+    let (frontend_counts, endpoint_counts) = (&ports.frontend_counts, &ports.endpoint_counts);
+    let derived = [
+        NAMES.cluster_ips.name(),
+        frontend_counts.name(),
+        endpoint_counts.name(),
+    ];
+    skipped.extend(derived);
     let names = Vec::from_iter(table.sets().map(|set| set.name().to_owned()));
     for name in names.iter().filter(|it| !skipped.contains(&it.as_str())) {
         connection.load_elements(table, name)?;
     }
-    for (tier, view) in (LARGE.into_iter()).flat_map(|tier| View::ALL.map(|view| (tier, view))) {
+    for tier in LARGE {
+        backends(connection, table, tier, &may_skip_dump)?;
+    }
+
+    let most = |most| {
+        if may_skip_dump(true) {
+            most
+        } else {
+            usize::MAX
+        }
+    };
+    let cluster_ips = |table: &Table| {
+        let keys = frontends(table, Tier::Port, View::ClusterIp);
+        keys.into_iter().map(|key| key.0).collect()
+    };
+    guess(
+        connection,
+        table,
+        &NAMES.cluster_ips,
+        most(MOST_TO_DUMP),
+        cluster_ips,
+    )?;
+    let most = most(MOST_COUNTS_TO_DUMP);
+    guess(connection, table, frontend_counts, most, |it| {
+        keys(it, &ports.frontends)
+    })?;
+    guess(connection, table, endpoint_counts, most, pairs)
+}
+
+/// Loads a set of over `most` elements by the keys that it should have, and dumps it if it has others.
+fn guess<K: Key>(
+    connection: &mut Connection,
+    table: &mut Table,
+    set: &SetId<K>,
+    most: usize,
+    keys: impl FnOnce(&Table) -> Vec<K>,
+) -> Result<()> {
+    let counted = table.get(set).and_then(|set| set.kernel_len());
+    if let Some(count) = counted.filter(|&count| count > most) {
+        let keys = keys(table);
+        if keys.len() >= count {
+            connection.load_runs(table, set, keys.into_iter().map(|key| [key]))?;
+        }
+        if table[set].len() == count {
+            return Ok(());
+        }
+    }
+    match table.get(set) {
+        Some(_) => connection.load_elements(table, set.name()),
+        None => Ok(()),
+    }
+}
+
+/// Loads a tier's maps of endpoints, after its sets of frontends.
+pub(super) fn backends(
+    connection: &mut Connection,
+    table: &mut Table,
+    tier: Tier,
+    may_skip_dump: impl Fn(bool) -> bool,
+) -> Result<()> {
+    for view in View::ALL {
         let map = &tier.sets().backends[view as usize];
         let Some(counted) = table.get(map).map(|map| map.kernel_len()) else {
             continue;
         };
-        // The frontends of a view are those in one set and not in the next.
-        let (all, others) = match view {
-            View::ClusterIp => (&tier.sets().frontends, table.get(EXTERNAL.id(tier))),
-            View::External => (EXTERNAL.id(tier), table.get(LOCAL_POLICY.id(tier))),
-            View::Inside | View::Outside => (LOCAL_POLICY.id(tier), None),
-        };
-        let all = table.get(all).into_iter().flat_map(Set::iter);
-        let mut keys = Vec::from_iter(all.map(|element| element.key()));
-        keys.retain(|key| others.is_none_or(|set| !set.contains(key)));
+        let keys = frontends(table, tier, view);
         let by_key =
             may_skip_dump(counted.is_some()) && counted.unwrap_or(5 * keys.len()) > MOST_TO_DUMP;
         if by_key {
@@ -52,4 +115,32 @@ pub(super) fn load(
         }
     }
     Ok(())
+}
+
+/// The frontends of a view are those in one set and not in the next.
+fn frontends(table: &Table, tier: Tier, view: View) -> Vec<super::names::Key> {
+    let (all, others) = match view {
+        View::ClusterIp => (&tier.sets().frontends, table.get(EXTERNAL.id(tier))),
+        View::External => (EXTERNAL.id(tier), table.get(LOCAL_POLICY.id(tier))),
+        View::Inside | View::Outside => (LOCAL_POLICY.id(tier), None),
+    };
+    let mut keys = keys(table, all);
+    keys.retain(|key| others.is_none_or(|set| !set.contains(key)));
+    keys
+}
+
+pub(super) fn keys<K: Key>(table: &Table, set: &SetId<K>) -> Vec<K> {
+    let elements = table.get(set).into_iter().flat_map(Set::iter);
+    elements.map(|element| element.key()).collect()
+}
+
+/// Each frontend of a single port with each endpoint that has a slot of it, once.
+pub(super) fn pairs(table: &Table) -> Vec<Pair> {
+    let maps = Tier::Port.sets().backends.iter();
+    let slots = maps.filter_map(|map| table.get(map)).flat_map(Map::iter);
+    let pairs = slots.map(|slot| {
+        let ((address, protocol, port, _), (ip, target)) = (slot.key(), slot.value());
+        (address, protocol, port, ip, target)
+    });
+    Vec::from_iter(foldhash::HashSet::from_iter(pairs))
 }

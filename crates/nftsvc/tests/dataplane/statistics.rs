@@ -234,3 +234,33 @@ fn the_affinity_set_shows_how_full_it_is() {
         assert_eq!(usage(), [(IpVersion::V4, used, 5), (IpVersion::V6, 0, 5)]);
     }
 }
+
+#[test]
+fn large_sets_of_counts_are_read_by_key() {
+    testkit::isolate();
+    let (network, config) = (Network::new(), config().count_connections(true));
+    let mut dataplane = Dataplane::open(config.clone()).unwrap();
+    let services = || (2..420).map(|it| plain(it, 1..51)).chain([plain(1, [257])]);
+    dataplane.replace_all(services());
+    drop(commit(&mut dataplane));
+    (0..3).for_each(|_| _ = network.open(Transport::Tcp, "203.0.113.7", "10.96.0.1:80"));
+
+    let read = || {
+        let statistics = Statistics::read(&mut Connection::open().unwrap(), &config);
+        let mut restarted = Dataplane::open(config.clone()).unwrap();
+        restarted.replace_all(services());
+        assert!(commit(&mut restarted).transaction().is_empty());
+        statistics.unwrap()
+    };
+    let statistics = testkit::inject::rewriting(read, |message| {
+        let is_dump = u16::from_ne_bytes([message[6], message[7]]) & 0x300 == 0x300;
+        let names_it = message.windows(16).any(|it| it == b"endpoint-counts\0");
+        assert!(!(is_dump && names_it && message[16] == libc::NFPROTO_IPV4 as u8));
+    });
+    let all = statistics.connections().unwrap();
+    let endpoints = all.iter().map(|it| it.endpoints().len());
+    assert_eq!((all.len(), endpoints.sum()), (419, 418 * 50 + 1));
+    let used = Vec::from_iter(all.iter().filter(|it| it.total() > 0));
+    let pod = pods([257])[0].address();
+    assert_eq!((used.len(), used[0].endpoints()), (1, &[(pod, 3)][..]));
+}
