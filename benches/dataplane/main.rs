@@ -1,12 +1,13 @@
 //! The dataplane against the real kernel, with self-repair on. It needs root.
 //!
-//! `cargo bench -p nftsvc-benches --bench dataplane -- REGEX` runs a part; `memory` names the last.
+//! `cargo bench -p nftsvc-benches --bench dataplane -- REGEX` runs a part; `memory` and `neighbours` name the last two.
 
 mod changes;
 mod cluster;
 mod flows;
 mod limit;
 mod memory;
+mod neighbours;
 mod record;
 mod shapes;
 
@@ -59,11 +60,12 @@ fn main() {
     shapes::measure(&mut recorder);
     flows::measure(&mut recorder);
     recorder.finish();
-    if std::env::args()
-        .skip(1)
-        .all(|word| word == "--bench" || word == "memory")
-    {
+    let is_wanted = |part| (std::env::args().skip(1)).all(|it| it == "--bench" || it == part);
+    if is_wanted("memory") {
         memory::measure(&CLUSTERS);
+    }
+    if is_wanted("neighbours") {
+        neighbours::measure();
     }
 }
 

@@ -169,3 +169,42 @@ fn an_outline_is_whole_while_another_table_changes() {
         }
     });
 }
+
+#[test]
+fn a_census_follows_transactions_and_a_part_is_compared_by_key() {
+    testkit::isolate();
+    let memory = nftwire::memory::Ruleset::new();
+    for mut connection in [Connection::open().unwrap(), Connection::in_memory(&memory)] {
+        let version = |ports: std::ops::Range<u16>, chain: &str| {
+            let mut table = Table::new(Family::Ip, "counted");
+            let set = table.add_set(Set::new("ports", tcp::DPORT));
+            ports.for_each(|port| _ = table[&set].insert(port));
+            let chain = table.add_chain(Chain::new(chain));
+            table[&chain].push(Rule::new().when(tcp::DPORT.in_set(&set)).drop());
+            table
+        };
+        let (first, second) = (version(1..500, "a"), version(200..600, "b"));
+        assert!(connection.census(first.id()).unwrap().is_none());
+        assert!(!connection.holds(&first).unwrap());
+        connection.reconcile(&first).unwrap();
+
+        let (mut census, mut transaction) = (nftwire::Census::of(&first), Transaction::new());
+        transaction.reconcile(Some(&first), &second);
+        transaction.add_chain(&second, &Chain::new("more"));
+        connection.commit(&transaction).unwrap();
+        let counted = connection.census(first.id()).unwrap().unwrap();
+        assert!(!census.agrees_with(&counted));
+        census.follow(&transaction);
+        assert!(census.agrees_with(&counted));
+        assert_eq!(Vec::from_iter(census.elements().unwrap()), [("ports", 400)]);
+
+        let parts = [
+            (300..600, "b"),
+            (300..601, "b"),
+            (300..600, "a"),
+            (300..600, "more"),
+        ];
+        let held = parts.map(|(ports, chain)| connection.holds(&version(ports, chain)).unwrap());
+        assert_eq!(held, [true, false, false, false]);
+    }
+}
