@@ -64,6 +64,7 @@ impl Input {
     /// Reads the objects, and reports on them. A later one replaces an earlier one of its name.
     pub fn read(&mut self, files: &Files) -> Result<()> {
         for path in expand(&files.paths)? {
+            let _reading = crate::memory::Reading::file(name(&path));
             if is_stdin(&path) && std::mem::replace(&mut self.stdin_taken, true) {
                 bail!(Misuse(
                     "- is given twice, and standard input can be read once".into()

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::output::Outcome;
@@ -20,6 +21,26 @@ static RULES: AtomicU8 = AtomicU8::new(0);
 impl Rules {
     pub fn note(self) {
         RULES.store(self as u8, Ordering::Relaxed);
+    }
+}
+
+static FILE: Mutex<String> = Mutex::new(String::new());
+
+/// Has a file named as the cause, should memory run out while this lives.
+pub struct Reading(());
+
+impl Reading {
+    pub fn file(name: String) -> Self {
+        if let Ok(mut file) = FILE.lock() {
+            *file = name;
+        }
+        Self(())
+    }
+}
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        FILE.lock().into_iter().for_each(|mut file| file.clear());
     }
 }
 
@@ -62,33 +83,37 @@ fn granted(block: *mut u8) -> *mut u8 {
 
 #[cold]
 fn run_out() -> ! {
-    macro_rules! message {
-        ($state:literal) => {
-            concat!(
-                "error: out of memory",
-                $state,
-                "; raise this process's limit, such as `ulimit -v`\n"
-            )
-        };
-    }
     const ENDINGS: [(&str, Outcome); 4] = [
-        (message!(""), Outcome::Failed),
-        (message!(". Nothing was changed"), Outcome::Failed),
+        ("", Outcome::Failed),
+        (". Nothing was changed", Outcome::Failed),
         (
-            message!(" in the commit. The kernel has all of it or none"),
+            " in the commit. The kernel has all of it or none",
             Outcome::Failed,
         ),
         (
-            message!(". The rules are in place, but stale flows may be left"),
+            ". The rules are in place, but stale flows may be left",
             Outcome::FlowsLeft,
         ),
     ];
-    let (message, outcome) = ENDINGS[usize::from(RULES.load(Ordering::Relaxed))];
-    // SAFETY: the pointer and the length are those of a string. Neither call allocates or locks.
-    unsafe {
-        libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
-        libc::_exit(outcome as i32)
+    let (ending, outcome) = ENDINGS[usize::from(RULES.load(Ordering::Relaxed))];
+    let say = |text: &str| {
+        // SAFETY: the pointer and the length are those of a string.
+        unsafe { libc::write(libc::STDERR_FILENO, text.as_ptr().cast(), text.len()) };
+    };
+    say("error: out of memory");
+    if let Some(file) = FILE.try_lock().ok().filter(|file| !file.is_empty()) {
+        [": ", &file, " does not fit in memory"]
+            .into_iter()
+            .for_each(say);
     }
+    [
+        ending,
+        "; raise this process's limit, such as `ulimit -v`\n",
+    ]
+    .into_iter()
+    .for_each(say);
+    // SAFETY: unlike `exit`, it runs nothing that could allocate.
+    unsafe { libc::_exit(outcome as i32) }
 }
 
 /// Has the allocator use the files' buffers again, instead of handing them back to the kernel and
