@@ -1,10 +1,13 @@
 //! Fills the sets of a table from the kernel, in linear time.
 
+use std::net::IpAddr;
+
 use nftwire::prelude::*;
-use nftwire::{Key, Result, SetId};
+use nftwire::{AnySet, Key, Result, SetId};
 
 use super::names::{NAMES, Pair};
-use super::terms::{EXTERNAL, LOCAL_POLICY};
+use super::source_lists;
+use super::terms::{EXTERNAL, HAS_RANGES, LOCAL_POLICY, Purpose};
 use super::tier::Tier;
 use super::view::View;
 
@@ -33,10 +36,17 @@ pub(super) fn load(
         endpoint_counts.name(),
     ];
     skipped.extend(derived);
+    let is_large = |set: &&AnySet| may_skip_dump(true) && set.kernel_len() > Some(MOST_TO_DUMP);
+    let ranges = table.sets().filter(is_large).map(|set| set.name());
+    let ranges = ranges.filter(|name| name.starts_with(Purpose::Allow.name()));
+    let ranges = Vec::from_iter(ranges.map(SetId::new));
+    skipped.extend(ranges.iter().map(SetId::name));
+    skipped.extend(ranges.first().map(|_| source_lists::SET.name()));
     let names = Vec::from_iter(table.sets().map(|set| set.name().to_owned()));
     for name in names.iter().filter(|it| !skipped.contains(&it.as_str())) {
         connection.load_elements(table, name)?;
     }
+    source_ranges(connection, table, &ranges)?;
     for tier in LARGE {
         backends(connection, table, tier, &may_skip_dump)?;
     }
@@ -66,6 +76,32 @@ pub(super) fn load(
     guess(connection, table, endpoint_counts, most, pairs)
 }
 
+/// Loads these large sets of source ranges, by way of their index.
+fn source_ranges(
+    connection: &mut Connection,
+    table: &mut Table,
+    sets: &[SetId<(IpAddr, u16, IpAddr)>],
+) -> Result<()> {
+    if sets.is_empty() {
+        return Ok(());
+    }
+    let index = &*source_lists::SET;
+    if table.get(index).is_some() {
+        let slots = |(ip, protocol, port)| (0..).map(move |slot| (ip, protocol, port, slot));
+        let guarded = keys(table, HAS_RANGES.id(Tier::Port));
+        connection.load_runs(table, index, guarded.into_iter().map(slots))?;
+        if table[index].kernel_len().unwrap_or(0) != table[index].len() {
+            connection.load_elements(table, index.name())?;
+        }
+    }
+    let mut listed = source_lists::keys(table);
+    for set in sets {
+        let keys = listed.remove(set.name()).unwrap_or_default();
+        guess(connection, table, set, MOST_TO_DUMP, |_| keys)?;
+    }
+    Ok(())
+}
+
 /// Loads a set of over `most` elements by the keys that it should have, and dumps it if it has others.
 fn guess<K: Key>(
     connection: &mut Connection,
@@ -78,7 +114,9 @@ fn guess<K: Key>(
     if let Some(count) = counted.filter(|&count| count > most) {
         let keys = keys(table);
         if keys.len() >= count {
-            connection.load_runs(table, set, keys.into_iter().map(|key| [key]))?;
+            // One run takes the fewest messages. Should a key be missing, the dump follows.
+            table[set].reserve(count);
+            connection.load_runs(table, set, [keys])?;
         }
         if table[set].len() == count {
             return Ok(());

@@ -27,6 +27,7 @@ mod seats;
 mod settings;
 mod shape;
 mod skeleton;
+mod source_lists;
 mod stamp;
 mod terms;
 mod tier;

@@ -15,6 +15,7 @@ use super::keys::{Lookup, add_chain, declared, for_protocol};
 use super::lease::while_held;
 use super::names::{Key, SOURCE_RANGES};
 use super::shape::{Optional, Shape};
+use super::source_lists;
 use super::tier::{Piece, Tier};
 use crate::model::{Config, FrontendKind, Protocol};
 use crate::plan::Route;
@@ -141,7 +142,7 @@ impl Purpose {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Networks(Purpose, Lookup, Protocol, u8);
 
-fn networks_id(
+pub(super) fn networks_id(
     purpose: Purpose,
     tier: Tier,
     protocol: Protocol,
@@ -201,6 +202,9 @@ pub(super) fn declare(table: &mut Table, version: IpVersion, tier: Tier, shape: 
         let set = Set::new(networks_id(purpose, tier, protocol, prefix).name(), fields);
         let what = ["Source ranges", "Masqueraded networks"][purpose as usize];
         table.add_set(set.comment(format!("{what} that are a /{prefix}")));
+        if (purpose, tier) == (Purpose::Allow, Tier::Port) {
+            source_lists::declare(table, version);
+        }
     }
 }
 
@@ -220,6 +224,7 @@ pub(super) fn put(table: &mut Table, route: &Route, piece @ Piece { tier, key, .
     if let Some(address) = route.terms.own_source.as_ref().and_then(|own| own.address) {
         AddressMap::sources(piece.lookup()).insert(table, piece.slot(0), address);
     }
+    source_lists::put(table, piece, Purpose::Allow.of(route));
     for purpose in Purpose::ALL {
         // Making a name costs more than an element.
         for run in purpose

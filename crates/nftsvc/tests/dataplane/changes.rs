@@ -87,7 +87,8 @@ fn a_snapshot_writes_only_what_differs() {
 fn an_unchanged_source_range_is_not_rewritten() {
     let mut dataplane = running([guarded(1, &["10.1.0.0/16", "10.2.0.0/16"])]);
     dataplane.upsert(guarded(1, &["10.1.0.0/16", "10.3.0.0/16"]));
-    assert_eq!(elements(&commit(&mut dataplane)), (1, 1));
+    // The range, and its line in the index.
+    assert_eq!(elements(&commit(&mut dataplane)), (2, 2));
 }
 
 #[test]

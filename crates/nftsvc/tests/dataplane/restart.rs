@@ -170,3 +170,33 @@ fn another_namespace_is_reached_by_its_descriptor() {
     assert!(dataplane.repair().unwrap().unwrap().repaired());
     assert_eq!(other.run(|| owners(&open())), owners(&dataplane));
 }
+
+#[test]
+fn many_source_ranges_are_read_by_key_and_their_index_is_not_believed() {
+    let service = |number: u32| {
+        let range =
+            |nth: u32| std::net::IpAddr::from(((number * 1000 + 2 * nth) << 8).to_be_bytes());
+        let ranges = (1..=500).map(|nth| nftsvc::IpNet::new(range(nth), 24).unwrap());
+        let frontend = nftsvc::Frontend::load_balancer([192, 0, 2, number as u8]);
+        let port = port(number, [1]).frontend(frontend.sources(nftsvc::Sources::only(ranges)));
+        Service::new(number.to_string()).port(port)
+    };
+    let services = || Vec::from_iter((1..162).map(service));
+    drop(running(services()));
+    let written = testkit::inject::rewriting(
+        || restart(services()),
+        |message| {
+            let is_dump = u16::from_ne_bytes([message[6], message[7]]) & 0x300 == 0x300;
+            assert!(!(is_dump && message.windows(12).any(|it| it == b"allow-tcp-24")));
+        },
+    );
+    assert_eq!(written, "");
+
+    let [lost, stray] = ["192.0.2.1 . 80 . 0.3.234.0", "192.0.2.1 . 80 . 9.9.9.0"];
+    let edit = |verb, element| format!("{verb} element ip nftsvc allow-tcp-24 {{ {element} }}\n");
+    nft(&(edit("delete", lost) + &edit("add", stray)));
+    let mut dataplane = open();
+    dataplane.replace_all(services());
+    let mended = commit(&mut dataplane).transaction().to_string();
+    assert!(mended.contains(stray) && mended.contains(lost), "{mended}");
+}
