@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::path::Path;
 
 use foldhash::{HashMap, HashSet};
+use nftsvc::driver::Datapath;
 use nftsvc::{Change, Config, Dataplane, Report, Route};
 
 use crate::addresses::{BoundAddresses, namespace_cookie};
@@ -96,10 +97,7 @@ impl SocketLb {
     /// Only the dataplane can fail. A frontend that cannot be written to the maps is
     /// [left out](Self::left_out).
     pub fn commit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
-        self.pod_networks.withdraw(dataplane.config());
-        let result = dataplane.commit_with(|changes| self.withdraw(changes));
-        self.publish(dataplane, result.as_ref().ok());
-        result
+        dataplane.commit_beside(self)
     }
 
     /// [`Dataplane::repair`], with the programs kept in step. It also commits when the node has
@@ -109,16 +107,7 @@ impl SocketLb {
     ///
     /// Those of [`Dataplane::repair`].
     pub fn repair(&mut self, dataplane: &mut Dataplane) -> Result<Option<Report>, nftsvc::Error> {
-        let was_behind = self.is_behind;
-        if self.follow_addresses() && !was_behind {
-            return self.commit(dataplane).map(Some);
-        }
-        self.pod_networks.withdraw(dataplane.config());
-        let result = dataplane.repair_with(|changes| self.withdraw(changes));
-        if let Some(outcome) = result.as_ref().map(Option::as_ref).transpose() {
-            self.publish(dataplane, outcome.ok());
-        }
-        result
+        dataplane.repair_beside(self)
     }
 
     /// [`Dataplane::audit`], with the programs kept in step.
@@ -127,10 +116,7 @@ impl SocketLb {
     ///
     /// Those of [`Dataplane::audit`].
     pub fn audit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
-        self.pod_networks.withdraw(dataplane.config());
-        let result = dataplane.audit_with(|changes| self.withdraw(changes));
-        self.publish(dataplane, result.as_ref().ok());
-        result
+        dataplane.audit_beside(self)
     }
 
     /// [`Dataplane::renew_lease`], for the programs too. Those that have lapsed wait for a commit.
@@ -139,11 +125,7 @@ impl SocketLb {
     ///
     /// Those of [`Dataplane::renew_lease`].
     pub fn renew_lease(&mut self, dataplane: &mut Dataplane) -> Result<bool, nftsvc::Error> {
-        let is_held = dataplane.renew_lease()?;
-        if is_held && !(self.is_behind && self.deadline.is_past()) {
-            self.deadline.renew(dataplane.config().get_lease());
-        }
-        Ok(is_held)
+        dataplane.renew_lease_beside(self)
     }
 
     /// Becomes readable when the node's addresses or the pods' interfaces change; then call
@@ -156,6 +138,12 @@ impl SocketLb {
     pub fn left_out(&self) -> usize {
         self.endpoints.left_out()
     }
+}
+
+impl Datapath for SocketLb {
+    fn prepare(&mut self, config: &Config) {
+        self.pod_networks.withdraw(config);
+    }
 
     fn withdraw(&mut self, changes: &[Change]) {
         for (frontend, target) in self.outcome(changes) {
@@ -167,7 +155,6 @@ impl SocketLb {
         }
     }
 
-    /// After a commit that failed there is no report, and what was withdrawn stays so.
     fn publish(&mut self, dataplane: &Dataplane, report: Option<&Report>) {
         self.follow_addresses();
         let Some(report) = report else {
@@ -198,6 +185,23 @@ impl SocketLb {
         }
     }
 
+    fn lease_renewed(&mut self, config: &Config) {
+        if !(self.is_behind && self.deadline.is_past()) {
+            self.deadline.renew(config.get_lease());
+        }
+    }
+
+    fn upkeep(&mut self, _: &Dataplane) -> bool {
+        let was_behind = self.is_behind;
+        self.follow_addresses() && !was_behind
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.descriptor()]
+    }
+}
+
+impl SocketLb {
     fn write(&mut self, targets: HashMap<Address, Option<Target>>) {
         // Removals come first, to make room.
         for (&frontend, target) in &targets {

@@ -42,6 +42,7 @@
 
 mod compiler;
 mod dataplane;
+pub mod driver;
 mod error;
 pub mod explain;
 mod flows;

@@ -15,7 +15,7 @@ use crate::plan::Change;
 type Withdraw<'a> = dyn FnMut(&[Change]) + 'a;
 
 impl Dataplane {
-    pub(super) fn has_committed(&self) -> bool {
+    pub(crate) fn has_committed(&self) -> bool {
         self.compiler.committed.settings.is_some()
     }
 

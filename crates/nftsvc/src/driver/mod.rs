@@ -1,0 +1,5 @@
+//! The loop around a dataplane.
+
+mod datapath;
+
+pub use datapath::Datapath;
