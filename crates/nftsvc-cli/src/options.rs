@@ -67,10 +67,17 @@ pub fn has_ipv6() -> bool {
 
 /// Adds the flag that gets past an error of the dataplane, where there is one.
 pub fn with_remedy(error: nftsvc::Error) -> anyhow::Error {
-    let kind = error.kind();
-    let error = anyhow::Error::from(error);
+    remedy(Some(error.kind()), error.into())
+}
+
+#[cfg(feature = "daemon")]
+pub fn failure_with_remedy(failure: nftsvc::driver::Failure) -> anyhow::Error {
+    remedy(failure.error().map(nftsvc::Error::kind), failure.into())
+}
+
+fn remedy(kind: Option<ErrorKind>, error: anyhow::Error) -> anyhow::Error {
     match kind {
-        ErrorKind::ForeignTable | ErrorKind::NewerLayout => anyhow::anyhow!(
+        Some(ErrorKind::ForeignTable | ErrorKind::NewerLayout) => anyhow::anyhow!(
             "{error:#}; --table chooses another name, --rebuild on apply or run replaces that \
              table, and `nftsvc cleanup --force` deletes it"
         ),

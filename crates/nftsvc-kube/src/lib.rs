@@ -30,6 +30,7 @@ mod address;
 mod cluster;
 mod config;
 mod document;
+pub mod kube_proxy;
 pub mod limits;
 mod manifest;
 mod notice;

@@ -31,7 +31,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The library starts no thread or process and needs no runtime. It logs through `tracing`.
+//! A program that keeps running gives the dataplane to a [`driver`], which also retries and repairs.
+//! Nothing else starts a thread, and nothing starts a process or needs a runtime. The library logs
+//! through `tracing`.
 //!
 //! # Panics
 //!

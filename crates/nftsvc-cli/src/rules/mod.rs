@@ -2,7 +2,6 @@
 //! iptables-legacy. All become nftwire's tables, which its interpreter can follow.
 
 mod compat;
-pub mod kube_proxy;
 pub mod legacy;
 mod xtables;
 
@@ -11,6 +10,7 @@ use std::fmt;
 use anyhow::Result;
 use nftsvc::nftwire::{Chain, ChainType, Connection, Family, Hook, Table};
 use nftsvc::{Config, IpVersion};
+pub use nftsvc_kube::kube_proxy;
 
 pub struct Foreign {
     pub table: Table,

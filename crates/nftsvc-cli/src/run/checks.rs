@@ -78,13 +78,8 @@ impl Checks {
             (state.config, moved) = (config.clone(), true);
         }
         if moved {
-            self.rebind();
+            self.moved.notify_one();
         }
-    }
-
-    /// Has the listeners follow the ports, and the node's addresses.
-    pub fn rebind(&self) {
-        self.moved.notify_one();
     }
 
     pub async fn moved(&self) {

@@ -1,10 +1,11 @@
 //! Whether the daemon keeps up, and whether the node should get traffic.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use nftsvc::IpVersion;
+use nftsvc::driver::Handle;
 use serde_json::{Map, Value, json};
 
 use crate::output::family;
@@ -29,62 +30,59 @@ pub enum Probe {
 }
 
 pub struct Health {
+    driver: Handle,
     patience: Duration,
     state: Mutex<State>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct State {
-    waiting_since: Option<Instant>,
-    synced: Option<Timestamp>,
     leaving: bool,
-    /// The rules are made without a Node that they need.
+    /// We have gone on without a Node that the rules need, and a rollout must not follow us.
     lacks_node: bool,
+    is_ready: bool,
 }
 
 impl Health {
-    pub fn new(sync_period: Duration) -> Self {
+    pub fn new(driver: Handle, sync_period: Duration) -> Self {
         Self {
+            driver,
             patience: sync_period.saturating_mul(2),
             state: Mutex::default(),
         }
     }
 
-    pub fn queued(&self, node_eligible: bool) {
-        let mut state = lock(&self.state);
-        state.waiting_since.get_or_insert_with(Instant::now);
-        state.leaving = !node_eligible;
+    pub fn set_eligible(&self, node_eligible: bool) {
+        lock(&self.state).leaving = !node_eligible;
     }
 
-    pub fn set_lacks_node(&self, lacks_node: bool) {
-        lock(&self.state).lacks_node = lacks_node;
+    pub fn go_on_without_node(&self) {
+        lock(&self.state).lacks_node = true;
     }
 
-    pub fn synced(&self) {
+    /// Notes a commit, and says whether it is the one that makes us ready.
+    pub fn becomes_ready(&self, has_node: bool) -> bool {
         let mut state = lock(&self.state);
-        (state.waiting_since, state.synced) = (None, Some(Timestamp::now()));
+        (has_node || !state.lacks_node) && !std::mem::replace(&mut state.is_ready, true)
     }
 
     /// Whether no change has waited for too long.
     pub fn is_live(&self) -> bool {
-        lock(&self.state)
-            .waiting_since
-            .is_none_or(|since| since.elapsed() < self.patience)
+        (self.driver.health().waiting()).is_none_or(|waiting| waiting < self.patience)
     }
 
     /// The verdict and the body.
     pub fn report(&self, probe: Probe, versions: &[IpVersion]) -> (bool, Value) {
         let live = self.is_live();
         let State {
-            synced,
-            leaving,
-            lacks_node,
-            ..
+            leaving, is_ready, ..
         } = *lock(&self.state);
+        let synced = self.driver.health().last_commit();
+        let synced = synced.and_then(|time| Timestamp::try_from(time).ok());
         let good = match probe {
             Probe::Livez => live,
             Probe::Healthz => live && !leaving,
-            Probe::Readyz => live && synced.is_some() && !lacks_node,
+            Probe::Readyz => live && is_ready,
         };
         let now = Timestamp::now().to_string();
         let updated = synced.map_or(NEVER.into(), |time| time.to_string());
@@ -112,7 +110,24 @@ impl Health {
 
 #[cfg(test)]
 mod tests {
+    use nftsvc::driver::Driver;
+    use nftsvc::nftwire::{Connection, memory::Ruleset};
+    use nftsvc::{Config, Dataplane};
+
     use super::*;
+
+    fn start(sync_period: Duration) -> (Driver, Health) {
+        let options = Dataplane::options().connection(Connection::in_memory(&Ruleset::new()));
+        let driver = Driver::new(options.open(Config::new()).unwrap()).unwrap();
+        let health = Health::new(driver.handle(), sync_period);
+        (driver, health)
+    }
+
+    fn sync(driver: &mut Driver, health: &Health) {
+        driver.ask_for_commit();
+        assert!(driver.turn(&mut ()).unwrap().is_continue());
+        health.becomes_ready(true);
+    }
 
     fn verdicts(health: &Health) -> [bool; 3] {
         [Probe::Livez, Probe::Healthz, Probe::Readyz].map(|probe| health.report(probe, &[]).0)
@@ -120,31 +135,32 @@ mod tests {
 
     #[test]
     fn only_a_change_that_waits_too_long_is_unhealthy() {
-        let impatient = Health::new(Duration::ZERO);
-        impatient.synced();
+        let (mut driver, impatient) = start(Duration::ZERO);
+        sync(&mut driver, &impatient);
         assert_eq!(verdicts(&impatient), [true; 3]);
-        impatient.queued(true);
+        driver.ask_for_commit();
         assert_eq!(verdicts(&impatient), [false; 3]);
         assert_eq!(
             impatient.report(Probe::Livez, &[IpVersion::V4]).1["status"]["IPv4"]["healthy"],
             false
         );
-        impatient.synced();
+        sync(&mut driver, &impatient);
         assert_eq!(verdicts(&impatient), [true; 3]);
 
-        let patient = Health::new(Duration::MAX);
-        patient.synced();
-        patient.queued(false);
+        let (mut driver, patient) = start(Duration::MAX);
+        sync(&mut driver, &patient);
+        driver.ask_for_commit();
+        patient.set_eligible(false);
         assert_eq!(verdicts(&patient), [true, false, true]);
     }
 
     #[test]
     fn before_the_first_sync_it_is_alive_but_neither_ready_nor_updated() {
-        let health = Health::new(Duration::MAX);
+        let (mut driver, health) = start(Duration::MAX);
         let updated = || health.report(Probe::Healthz, &[]).1["lastUpdated"].take();
         assert_eq!(verdicts(&health), [true, true, false]);
         assert_eq!(updated(), NEVER);
-        health.synced();
+        sync(&mut driver, &health);
         assert_ne!(updated(), NEVER);
     }
 }

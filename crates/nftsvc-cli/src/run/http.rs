@@ -13,6 +13,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use nftsvc::IpVersion;
+use nftsvc::driver::Handle;
 use nftsvc_kube::ProxyConfig;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -36,9 +37,14 @@ struct Server {
     clients: Arc<Mutex<VecDeque<AbortHandle>>>,
 }
 
-/// Starts the thread, which also ends the process on a signal. With `may_wait` a port that is taken is
+/// Starts the thread, which also stops the driver on a signal. With `may_wait` a port that is taken is
 /// never fatal, as the proxy that we replace is expected to have it.
-pub fn start(config: &ProxyConfig, may_wait: bool, shared: &Arc<Shared>) -> Result<()> {
+pub fn start(
+    config: &ProxyConfig,
+    may_wait: bool,
+    shared: &Arc<Shared>,
+    driver: Handle,
+) -> Result<()> {
     let runtime = process::runtime()?;
     let server = Server {
         shared: shared.clone(),
@@ -57,17 +63,18 @@ pub fn start(config: &ProxyConfig, may_wait: bool, shared: &Arc<Shared>) -> Resu
         let bound = bound.with_context(|| format!("cannot listen on {address}"))?;
         tokio::spawn(server.clone().listen(address, site, bound));
     }
-    tokio::spawn(server.follow_checks());
-    let end = process::exit_on_signal()?;
+    tokio::spawn(server.follow_checks(config.sync_period));
+    let end = process::stop_on_signal(driver)?;
     drop(entered);
     process::spawn("http", move || runtime.block_on(end))
 }
 
 impl Server {
-    async fn follow_checks(self) {
+    /// The node's addresses are looked at once in each `period`.
+    async fn follow_checks(self, period: Duration) {
         let mut listeners = BTreeMap::<SocketAddr, JoinHandle<()>>::new();
         loop {
-            self.shared.checks.moved().await;
+            _ = timeout(period, self.shared.checks.moved()).await;
             let wanted = match self.shared.checks.addresses() {
                 Ok(wanted) => wanted,
                 Err(error) => {

@@ -1,18 +1,16 @@
 //! Removes the rules that kube-proxy left, once ours are in place.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nftsvc::Config;
-use nftsvc::nftwire::{Chain, Connection, Policy, Table, Transaction};
+use nftsvc::nftwire::Connection;
+use nftsvc_kube::kube_proxy::{self, TABLE as NFTABLES_TABLE};
 
-use super::pace::Backoff;
 use super::{Shared, process};
 use crate::doctor;
-use crate::rules::kube_proxy::{self, TABLE as NFTABLES_TABLE};
 
 /// A step that is taken once, and never on a timer: that would undo a rollback.
 pub struct SwitchOver {
@@ -44,13 +42,11 @@ impl SwitchOver {
         }
         let (config, shared) = (shared.served(), shared.clone());
         let work = move || {
-            let mut backoff = Backoff::new(Duration::from_secs(30), Instant::now());
-            for _ in 0..10 {
+            for doublings in 0..10 {
                 let Err(error) = remove(&config) else { return };
                 tracing::warn!("{error:#}");
                 shared.metrics.failed_to_clean_up();
-                backoff.troubled(Instant::now());
-                std::thread::sleep(backoff.ready().saturating_duration_since(Instant::now()));
+                std::thread::sleep(Duration::from_millis(50 << doublings));
             }
             tracing::error!(
                 "giving up on kube-proxy's rules, which `kube-proxy --cleanup` removes"
@@ -67,32 +63,8 @@ pub fn remove(config: &Config) -> Result<()> {
     let unreachable = doctor::leftovers::unreachable();
     let warnings = unreachable.iter().filter(|finding| finding.is_warning);
     warnings.for_each(|finding| tracing::warn!("{finding}"));
-    let remove = || -> Result<Vec<String>> {
-        let mut connection = Connection::open()?;
-        let (mut transaction, mut removed) = (Transaction::new(), Vec::new());
-        for table in connection.tables()? {
-            let (family, name) = (table.family(), table.name());
-            if !config
-                .get_ip_versions()
-                .iter()
-                .any(|version| version.family() == family)
-            {
-                continue;
-            }
-            if name == NFTABLES_TABLE && name != config.get_table_name() {
-                transaction.destroy_table(family, name);
-                removed.push(format!("table {family} {name}"));
-            } else if kube_proxy::has_chains_in(name)
-                && let Some(table) = connection.outline(family, name)?
-                && let count @ 1.. = remove_chains(&mut transaction, &table)
-            {
-                removed.push(format!("{count} chains of {family} {name}"));
-            }
-        }
-        connection.commit(&transaction)?;
-        Ok(removed)
-    };
-    let removed = remove().context("cannot remove kube-proxy's rules")?;
+    let removed = Connection::open().and_then(|mut it| kube_proxy::remove_rules(&mut it, config));
+    let removed = removed.context("cannot remove kube-proxy's rules")?;
     if !removed.is_empty() {
         tracing::info!("removed kube-proxy's rules: {}", removed.join(", "));
     }
@@ -103,50 +75,4 @@ pub fn remove(config: &Config) -> Result<()> {
         tracing::info!("detached the socket balancing of the table {NFTABLES_TABLE}");
     }
     Ok(())
-}
-
-/// Says how many chains go. One that another program's chain jumps to has to stay, but is emptied.
-fn remove_chains(transaction: &mut Transaction, table: &Table) -> usize {
-    // Past a policy of drop, these let Service traffic and health checks through. Without them the
-    // switch-over itself would be an outage. The daemon warns that a reboot loses them.
-    let drops = |name| {
-        table
-            .chain(name)
-            .and_then(Chain::base)
-            .is_some_and(|it| it.policy == Policy::Drop)
-    };
-    let openers = [("KUBE-FORWARD", "FORWARD"), ("KUBE-NODEPORTS", "INPUT")];
-    let is_needed = |chain: &str| openers.iter().any(|it| it.0 == chain && drops(it.1));
-    let is_kube_proxys =
-        |chain: &str| kube_proxy::owns_chain(table.name(), chain) && !is_needed(chain);
-    let (theirs, others): (Vec<_>, Vec<_>) = table
-        .chains()
-        .partition(|chain| is_kube_proxys(chain.name()));
-    let mut in_use = HashSet::new();
-    for chain in others {
-        for rule in chain.rules() {
-            match (
-                rule.target().filter(|target| is_kube_proxys(target)),
-                rule.handle(),
-            ) {
-                // Plugins use this one to ask for masquerading, and we honour its mark.
-                (Some(target @ "KUBE-MARK-MASQ"), _) => _ = in_use.insert(target),
-                (Some(_), Some(handle)) if chain.base().is_some() => {
-                    transaction.delete_rule(table, chain.name(), handle)
-                }
-                (Some(target), _) => _ = in_use.insert(target),
-                (None, _) => {}
-            }
-        }
-    }
-    let names = theirs.iter().map(|chain| chain.name());
-    let works_on = |name: &str| name == "KUBE-MARK-MASQ" && in_use.contains(name);
-    names
-        .clone()
-        .filter(|name| !works_on(name))
-        .for_each(|name| transaction.flush_chain(table, name));
-    let unused = names.filter(|name| !in_use.contains(name));
-    unused
-        .map(|name| transaction.delete_chain(table, name))
-        .count()
 }

@@ -11,8 +11,7 @@ mod health;
 mod http;
 mod leftovers;
 mod metrics;
-mod pace;
-mod process;
+pub mod process;
 pub mod ready;
 mod reconfigure;
 mod routes;
@@ -27,6 +26,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use nftsvc::driver::Driver;
 use nftsvc::{Config, Dataplane};
 use nftsvc_kube::watch::{ApiServer, Watcher};
 use nftsvc_kube::{Cluster, LogFormat, Notice, ProxyConfig, Severity};
@@ -151,9 +151,12 @@ impl Run {
             .rebuild(self.rebuild)
             .end_sctp_associations(true);
         let dataplane = options.open(cluster.config()).map_err(with_remedy)?;
+        let driver = Driver::new(dataplane)?
+            .pace(config.min_sync_period)
+            .period(config.sync_period);
         let shared = Arc::new(Shared {
-            served: Mutex::new(dataplane.config().clone()),
-            health: Health::new(config.sync_period),
+            served: Mutex::new(driver.dataplane().config().clone()),
+            health: Health::new(driver.handle(), config.sync_period),
             ready_file: ReadyFile::clear(self.ready_file.clone())?,
             checks: checks::Checks::new(&config),
             metrics: Metrics::new()?,
@@ -166,10 +169,12 @@ impl Run {
         let runtime = process::runtime()?;
         let server = self.server(&config, shared.clone());
         let watcher = runtime.block_on(Watcher::start(server, &cluster))?;
-        http::start(&config, self.ready_file.is_some(), &shared)?;
+        http::start(&config, self.ready_file.is_some(), &shared, driver.handle())?;
 
         // Up to here a refusal has changed nothing on the node.
-        let writer = self.socket_lb.start_or_wait(dataplane.config())?;
+        let observer = shared.clone();
+        let driver = (self.socket_lb.add_to(driver)?)
+            .on_cleaned(move |cleaned, took| observer.metrics.cleaned(cleaned, took));
         match tuning::set_conntrack(&config.conntrack) {
             Err(error) if self.proxy.strict => return Err(error),
             Err(error) => tracing::error!("{error:#}"),
@@ -179,16 +184,9 @@ impl Run {
         let (node, version) = (cluster.node_name(), env!("CARGO_PKG_VERSION"));
         tracing::info!(node, version, "starting");
 
-        let sync = sync::Syncer::new(
-            cluster,
-            dataplane,
-            writer,
-            &config,
-            self.proxy.strict,
-            shared,
-        )?;
+        let sync = sync::Syncer::run(driver, watcher, cluster, shared, self.proxy.strict);
         // A task is woken without a system call, and the future of `block_on` is not.
-        runtime.block_on(runtime.spawn(sync.run(watcher)))?
+        runtime.block_on(runtime.spawn(sync))?
     }
 
     fn cluster(&self, config: ProxyConfig) -> Result<Cluster> {

@@ -2,15 +2,20 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result};
+use nftsvc::driver::Handle;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+/// Within the 30 seconds that a kubelet gives.
+const STOP_PATIENCE: Duration = Duration::from_secs(25);
 
 pub fn start_logging(verbosity: u32, json: bool) {
     let debug_from = |least| {
@@ -69,18 +74,24 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread.map(drop).context("cannot start a thread")
 }
 
-/// Commits are atomic, so there is nothing to wait for.
-pub fn exit_on_signal() -> io::Result<impl Future<Output = ()>> {
+/// The driver ends the flow clean-up, and its thread then the process. A second signal does not wait.
+pub fn stop_on_signal(driver: Handle) -> io::Result<impl Future<Output = ()>> {
     let (mut terminate, mut interrupt) = (
         signal(SignalKind::terminate())?,
         signal(SignalKind::interrupt())?,
     );
     Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        let mut signalled = async || {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        signalled().await;
         tracing::info!("stopping; the rules stay in place");
+        drop(driver.stop());
+        _ = tokio::time::timeout(STOP_PATIENCE, signalled()).await;
+        tracing::warn!("not waiting for the commit or the flow clean-up; the next start does them");
         std::process::exit(0)
     })
 }

@@ -32,8 +32,8 @@ impl SocketLbOptions {
     }
 
     #[cfg(feature = "daemon")]
-    pub fn start_or_wait(&self, config: &Config) -> Result<Writer> {
-        self.start(config)
+    pub fn add_to(&self, driver: nftsvc::driver::Driver) -> Result<nftsvc::driver::Driver> {
+        remove(driver.dataplane().config()).map(|_| driver)
     }
 }
 
@@ -55,25 +55,6 @@ impl Writer {
     }
 
     pub fn warn_if_full(&self) {}
-}
-
-#[cfg(feature = "daemon")]
-impl Writer {
-    pub fn repair(&mut self, dataplane: &mut Dataplane) -> Result<Option<Report>, nftsvc::Error> {
-        dataplane.repair()
-    }
-
-    pub fn renew_lease(&mut self, dataplane: &mut Dataplane) -> Result<bool, nftsvc::Error> {
-        dataplane.renew_lease()
-    }
-
-    pub async fn takes_over(&mut self) {
-        std::future::pending().await
-    }
-
-    pub fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
-        None
-    }
 }
 
 #[derive(Default)]

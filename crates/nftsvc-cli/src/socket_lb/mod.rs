@@ -1,18 +1,24 @@
 //! `--socket-lb`, and what other commands show of it.
 
 mod findings;
+#[cfg(feature = "daemon")]
+mod successor;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
+#[cfg(feature = "daemon")]
+use nftsvc::driver::Driver;
 use nftsvc::explain::Explanation;
 use nftsvc::{Config, Dataplane, OneLine, Protocol, Report, Route};
 use nftsvc_bpf::{SocketLb, Status};
 use serde_json::{Value, json};
 
 use crate::output::{self, count};
+#[cfg(feature = "daemon")]
+use successor::Successor;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Balancing at connect() time")]
@@ -37,42 +43,19 @@ impl SocketLbOptions {
     /// Attaches the programs, or else detaches those of an earlier run, which would go stale.
     pub fn start(&self, config: &Config) -> Result<Writer> {
         match &self.socket_lb {
-            Some(cgroup) => Ok(Writer::new(Some(self.open(cgroup, config)?))),
-            None => remove(config).map(|_| Writer::new(None)),
+            Some(cgroup) => Ok(Writer(Some(self.open(cgroup, config)?))),
+            None => remove(config).map(|_| Writer(None)),
         }
     }
 
-    /// Like [`Self::start`], beside a daemon that we are to replace: that one keeps the programs up to
-    /// date until it stops.
+    /// Like [`Self::start`], for a daemon, which may have to wait for the one that it replaces.
     #[cfg(feature = "daemon")]
-    pub fn start_or_wait(&self, config: &Config) -> Result<Writer> {
-        let is_busy = |error: &nftsvc_bpf::Error| error.kind() == nftsvc_bpf::ErrorKind::Busy;
-        let cgroup = match (self.start(config), &self.socket_lb) {
-            (Err(error), Some(cgroup)) if error.downcast_ref().is_some_and(is_busy) => {
-                tracing::warn!("{error}; we take over when it stops");
-                cgroup.clone()
-            }
-            (result, _) => return result,
+    pub fn add_to(&self, driver: Driver) -> Result<Driver> {
+        let (options, config) = (self.clone(), driver.dataplane().config().clone());
+        let Some(cgroup) = self.socket_lb.clone() else {
+            return remove(&config).map(|_| driver);
         };
-        let (sender, successor) = tokio::sync::oneshot::channel();
-        let (options, config) = (self.clone(), config.clone());
-        // Each try waits for the lock for a while.
-        let wait = move || {
-            loop {
-                match options.open(&cgroup, &config) {
-                    Ok(socket_lb) => break drop(sender.send(socket_lb)),
-                    Err(error) if is_busy(&error) => {}
-                    Err(error) => break tracing::error!("nftables serves every socket: {error}"),
-                }
-            }
-        };
-        std::thread::Builder::new()
-            .name("socket-lb".into())
-            .spawn(wait)?;
-        Ok(Writer {
-            socket_lb: None,
-            successor: Some(successor),
-        })
+        Ok(driver.datapath(Successor::open(move || options.open(&cgroup, &config))?))
     }
 
     fn open(&self, cgroup: &Path, config: &Config) -> Result<SocketLb, nftsvc_bpf::Error> {
@@ -86,23 +69,11 @@ pub fn remove(config: &Config) -> Result<bool> {
 }
 
 /// Writes a dataplane's changes to the kernel, and to the programs if they are wanted.
-pub struct Writer {
-    socket_lb: Option<SocketLb>,
-    #[cfg(feature = "daemon")]
-    successor: Option<tokio::sync::oneshot::Receiver<SocketLb>>,
-}
+pub struct Writer(Option<SocketLb>);
 
 impl Writer {
-    fn new(socket_lb: Option<SocketLb>) -> Self {
-        Self {
-            socket_lb,
-            #[cfg(feature = "daemon")]
-            successor: None,
-        }
-    }
-
     pub fn commit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
-        match &mut self.socket_lb {
+        match &mut self.0 {
             Some(socket_lb) => socket_lb.commit(dataplane),
             None => dataplane.commit(),
         }
@@ -110,44 +81,12 @@ impl Writer {
 
     /// For commands without a log, where the library's own warning goes unheard.
     pub fn warn_if_full(&self) {
-        if let Some(left_out @ 1..) = self.socket_lb.as_ref().map(SocketLb::left_out) {
+        if let Some(left_out @ 1..) = self.0.as_ref().map(SocketLb::left_out) {
             let frontends = count(left_out, "frontend");
             output::warning(format_args!(
                 "the BPF map is full: {frontends} left to nftables"
             ));
         }
-    }
-}
-
-#[cfg(feature = "daemon")]
-impl Writer {
-    pub fn repair(&mut self, dataplane: &mut Dataplane) -> Result<Option<Report>, nftsvc::Error> {
-        match &mut self.socket_lb {
-            Some(socket_lb) => socket_lb.repair(dataplane),
-            None => dataplane.repair(),
-        }
-    }
-
-    pub fn renew_lease(&mut self, dataplane: &mut Dataplane) -> Result<bool, nftsvc::Error> {
-        match &mut self.socket_lb {
-            Some(socket_lb) => socket_lb.renew_lease(dataplane),
-            None => dataplane.renew_lease(),
-        }
-    }
-
-    /// Returns when the programs have become ours, if they were another daemon's. A commit is then due.
-    pub async fn takes_over(&mut self) {
-        if let Some(successor) = &mut self.successor {
-            self.socket_lb = successor.await.ok();
-            self.successor = None;
-            return;
-        }
-        std::future::pending().await
-    }
-
-    /// When it is readable, a repair is due.
-    pub fn descriptor(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
-        self.socket_lb.as_ref().map(SocketLb::descriptor)
     }
 }
 

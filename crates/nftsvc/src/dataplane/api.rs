@@ -274,6 +274,12 @@ impl Dataplane {
         self.compiler.problems()
     }
 
+    /// The problems that stand for one Service, at a cost that does not grow with the others'.
+    pub fn problems_of(&self, id: &str) -> &[Problem] {
+        let standing = self.compiler.planner.problems.get(&*Service::short_id(id));
+        standing.map_or(&[], Vec::as_slice)
+    }
+
     /// The settings. After the first commit, their IP versions are those that the kernel has.
     pub fn config(&self) -> &Config {
         &self.compiler.settings.config

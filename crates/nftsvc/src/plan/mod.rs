@@ -17,6 +17,7 @@ mod served;
 mod shares;
 mod sorted;
 mod sources;
+mod validity;
 mod weights;
 
 pub use change::Change;

@@ -3,6 +3,7 @@
 mod affinity;
 mod changes;
 mod coexistence;
+mod driver;
 mod edits;
 mod explain;
 mod faults;

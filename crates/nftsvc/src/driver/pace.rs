@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
 /// Lets a few commits through at once, and then spaces them out so that a burst coalesces.
-pub struct Pace {
-    min_sync_period: Duration,
+#[derive(Debug)]
+pub(super) struct Pace {
+    longest_wait: Duration,
     /// When the commits so far will have been paid for.
     paid: Instant,
     ready: Instant,
@@ -16,9 +17,9 @@ impl Pace {
     const BURST: u32 = 8;
     const LEAST_COST: Duration = Duration::from_millis(10);
 
-    pub fn new(min_sync_period: Duration, now: Instant) -> Self {
+    pub fn new(longest_wait: Duration, now: Instant) -> Self {
         Self {
-            min_sync_period,
+            longest_wait,
             paid: now,
             ready: now,
         }
@@ -29,11 +30,11 @@ impl Pace {
     }
 
     /// Under a steady stream of changes, commits take a quarter of the time at most, unless that
-    /// would space them by more than `minSyncPeriod`.
+    /// would space them by more than the longest wait.
     pub fn committed(&mut self, start: Instant, end: Instant) {
         let cost = ((end - start) * 4)
             .max(Self::LEAST_COST)
-            .min(self.min_sync_period);
+            .min(self.longest_wait);
         self.paid = (self.paid.max(start) + cost).min(start + cost * Self::BURST);
         self.ready = self
             .paid
@@ -43,7 +44,8 @@ impl Pace {
 }
 
 /// When to try again, after pauses that double while trouble lasts.
-pub struct Backoff {
+#[derive(Debug)]
+pub(super) struct Backoff {
     schedule: ExponentialBuilder,
     pauses: ExponentialBackoff,
     pause: Duration,
@@ -98,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_burst_waits_and_never_beyond_min_sync_period() {
+    fn only_a_burst_waits_and_never_beyond_longest_wait() {
         let now = Instant::now();
         let mut pace = Pace::new(1000 * MS, now);
         let burst = [0, 0, 0, 0, 0, 0, 0, 0, 10, 10, 10, 10];
