@@ -142,7 +142,7 @@ impl Explain {
     }
 }
 
-fn to_json(found: &Explanation, socket_lb: Option<Value>, trace: bool) -> Value {
+pub fn to_json(found: &Explanation, socket_lb: Option<Value>, trace: bool) -> Value {
     let packet = found.packet();
     let outcomes = found.outcomes().iter();
     let mut value = json!({
@@ -208,7 +208,7 @@ fn outcome_json(outcome: &explain::Outcome, trace: bool) -> Value {
     value
 }
 
-fn source(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {
+pub fn source(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {
     let text = text.trim();
     let bare = text
         .strip_prefix('[')
@@ -223,7 +223,7 @@ fn source(text: &str) -> Result<(IpAddr, Option<u16>), &'static str> {
         .map_err(|_| "it is not an IP address, with or without a port")
 }
 
-fn target(text: &str) -> Result<(SocketAddr, Protocol), &'static str> {
+pub fn target(text: &str) -> Result<(SocketAddr, Protocol), &'static str> {
     let text = text.trim();
     let (address, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
     let address = address.parse();
@@ -237,7 +237,7 @@ fn target(text: &str) -> Result<(SocketAddr, Protocol), &'static str> {
     }
 }
 
-fn interface(text: &str) -> Result<String, &'static str> {
+pub fn interface(text: &str) -> Result<String, &'static str> {
     match (1..=15).contains(&text.len()) {
         true => Ok(text.into()),
         false => Err("an interface's name has 1 to 15 bytes"),

@@ -16,6 +16,8 @@ mod rules;
 #[cfg(feature = "daemon")]
 mod run;
 mod selection;
+#[cfg(feature = "daemon")]
+mod serve;
 #[cfg_attr(not(feature = "socket-lb"), path = "socket_lb/absent.rs")]
 mod socket_lb;
 mod status;
@@ -58,6 +60,9 @@ enum Command {
     /// Replace kube-proxy: follow the API server until stopped.
     #[cfg(feature = "daemon")]
     Run(Box<run::Run>),
+    /// Take Services as JSON over HTTP on a Unix socket, until stopped.
+    #[cfg(feature = "daemon")]
+    Serve(serve::Serve),
     /// Succeed if a daemon has its rules in place, for a pod's startup probe.
     #[cfg(feature = "daemon")]
     Ready(run::ready::Ready),
@@ -77,6 +82,8 @@ fn main() -> ExitCode {
         Command::Cleanup(command) => command.run(),
         #[cfg(feature = "daemon")]
         Command::Run(command) => command.run(),
+        #[cfg(feature = "daemon")]
+        Command::Serve(command) => command.run(),
         #[cfg(feature = "daemon")]
         Command::Ready(command) => command.run(),
     };

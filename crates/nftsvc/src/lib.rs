@@ -54,6 +54,7 @@ mod layout;
 mod model;
 mod networks;
 mod plan;
+mod shortfall;
 mod statistics;
 
 pub use ipnet::IpNet;
@@ -69,4 +70,5 @@ pub use model::{
     Readiness, Service, SourceTranslation, Sources, count_local_endpoints,
 };
 pub use plan::{Change, Direct, Feature, Route};
+pub use shortfall::Shortfall;
 pub use statistics::{AffinityUsage, Connections, Statistics};

@@ -45,12 +45,16 @@ pub fn start_logging(verbosity: u32, json: bool) {
 
 /// Best effort, as a container is rarely allowed both.
 pub fn claim_resources(oom_score_adj: i32) {
-    let mut files = getrlimit(Resource::Nofile);
-    files.current = files.maximum;
-    _ = setrlimit(Resource::Nofile, files);
+    raise_file_limit();
     if let Err(error) = fs::write("/proc/self/oom_score_adj", oom_score_adj.to_string()) {
         tracing::debug!("cannot set oom_score_adj: {error}");
     }
+}
+
+pub fn raise_file_limit() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    _ = setrlimit(Resource::Nofile, files);
 }
 
 /// Makes a panic in any thread or task end the process. Without one of them the daemon would pass
