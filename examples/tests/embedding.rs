@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 use testkit::example;
+use testkit::net::{Network, Transport};
 
 #[test]
 fn the_tour_changes_keeps_and_repairs() {
@@ -71,4 +72,38 @@ fn it_follows_a_file_and_outlasts_its_absence() {
         ":80/tcp reached 10.244.1.1:80",
         ":81/tcp reached 10.244.1.1:81",
     ]);
+}
+
+#[test]
+fn the_balancer_follows_weights_and_health() {
+    testkit::isolate();
+    let network = Network::new();
+    let listen = |port| network.listen(port);
+    let (heavy, _light) = (listen(8081), listen(8082));
+    let child = Command::new(example("balancer"))
+        .args(["192.0.2.1:80", "10.244.1.1:8081=9", "10.244.1.2:8082"])
+        .stdout(Stdio::piped())
+        .spawn();
+    let mut child = Running(child.unwrap());
+    let mut lines = BufReader::new(child.0.stdout.take().unwrap()).lines();
+    let mut expect = |line: &str| assert_eq!(lines.next().unwrap().unwrap(), line);
+    let to_heavy = || {
+        let reach = |_| network.open(Transport::Tcp, "203.0.113.7", "192.0.2.1:80");
+        let ports = (0..400).map(reach).map(|it| it.endpoint().unwrap().port());
+        ports.filter(|&port| port == 8081).count()
+    };
+
+    expect("up: [10.244.1.1:8081, 10.244.1.2:8082]");
+    // 360 are expected, with a deviation of 6.
+    let count = to_heavy();
+    assert!((315..400).contains(&count), "{count}");
+    drop(heavy);
+    expect("up: [10.244.1.2:8082]");
+    assert_eq!(to_heavy(), 0);
+    let _heavy = listen(8081);
+    expect("up: [10.244.1.1:8081, 10.244.1.2:8082]");
+
+    testkit::try_run("kill", &[&child.0.id().to_string()], "").unwrap();
+    assert!(child.0.wait().unwrap().success());
+    assert!(to_heavy() >= 315);
 }

@@ -11,6 +11,8 @@ mod kernels;
 mod memory;
 mod reconcile;
 mod rig;
+#[cfg(feature = "daemon")]
+mod serve;
 mod sharing;
 mod signals;
 #[cfg(feature = "socket-lb")]

@@ -1,0 +1,153 @@
+//! Bad, huge, slow and abandoned requests.
+
+use std::net::Shutdown;
+
+use super::*;
+use crate::rig::Fate::Pod;
+use crate::rig::{with, writes_nothing};
+
+#[test]
+fn bad_requests_say_why_and_change_nothing() {
+    let folder = node();
+    let server = Server::start(&folder);
+    let (a, moved, b) = (
+        service("a", 1, &[1]),
+        service("a", 1, &[2]),
+        service("b", 2, &[2]),
+    );
+    server.put(&a);
+    let state = || std::fs::read(folder.path().join("s.state")).unwrap();
+    let before = state();
+    let invalid = with(moved.clone(), json!({"affinitySeconds": 0}));
+    let wide = json!({"id": "c", "ports": [{"port": 70000}]});
+    let refuses = |what: &str, body: &dyn std::fmt::Display, status, part: &str| {
+        let (found, told) = writes_nothing(|| server.call(what, &body.to_string()));
+        let says_why = told["error"].as_str().is_some_and(|it| it.contains(part));
+        assert!(found == status && says_why, "{what}: {found} {told}");
+    };
+
+    let one = "PUT /v1/services/a";
+    refuses(one, &"", 400, "not a JSON object");
+    refuses(one, &r#"["a"]"#, 400, "not a JSON object");
+    refuses(one, &r#"{"id": "a""#, 400, "EOF");
+    refuses(one, &format!("{moved}{moved}"), 400, "trailing");
+    refuses(one, &format!("{{\"id\":{}", "[".repeat(100_000)), 400, "id");
+    refuses(one, &json!({"id": "a", "prots": []}), 400, "prots");
+    refuses(one, &b, 400, "id: the path has another");
+    refuses(one, &invalid, 422, "Service a: affinity");
+    refuses("PUT /v1/services/a?dryRun=true", &moved, 400, "dryRun");
+    refuses("DELETE /v1/services/", &"", 400, "empty");
+    refuses("DELETE /v1/services/%ff", &"", 400, "UTF-8");
+    refuses("DELETE /v1/services", &"", 405, "GET, PUT");
+    refuses("GET /v2/services", &"", 404, "openapi.json");
+
+    let batch = "POST /v1/batch";
+    refuses(
+        batch,
+        &json!({"put": [b, wide]}),
+        400,
+        "put[1].ports[0].port",
+    );
+    refuses(batch, &json!({"put": [b, invalid]}), 422, "affinity");
+    refuses(
+        batch,
+        &json!({"put": [b, b]}),
+        400,
+        "put[1].id: b is named twice",
+    );
+    refuses(
+        batch,
+        &json!({"put": [moved], "delete": ["a"]}),
+        400,
+        "delete[0]",
+    );
+    refuses(batch, &json!({"remove": ["a"]}), 400, "remove");
+
+    let all = "PUT /v1/services";
+    refuses(all, &"{}", 409, "force=true");
+    refuses(
+        all,
+        &json!({"services": [service("a", 1, &[])]}),
+        409,
+        "every endpoint",
+    );
+    refuses(
+        all,
+        &json!({"services": [b], "settings": {}}),
+        400,
+        "settings",
+    );
+    refuses(all, &json!({"services": [b], "version": 2}), 400, "version");
+
+    let packet = |to| json!({"from": "10.0.0.1", "to": to});
+    refuses("POST /v1/explain", &packet("10.96.0.1"), 400, "to: ");
+    refuses("POST /v1/explain", &packet("[fd00::1]:80"), 400, "version");
+    assert_eq!(
+        (server.list(), pod_at(1), state()),
+        (json!([a]), Pod(1), before)
+    );
+}
+
+#[test]
+fn huge_slow_and_abandoned_requests_hold_up_nobody() {
+    let folder = node();
+    let server = Server::start(&folder);
+    let body = service("late", 9, &[1]).to_string();
+    let begin = |length: usize| {
+        server.send(&format!(
+            "PUT /v1/services/late HTTP/1.1\r\ncontent-length: {length}\r\n\r\n{body}"
+        ))
+    };
+    assert_eq!(answer(begin(1 << 40)).0, 413);
+    // What has come of each is a whole Service.
+    let stalled = begin(body.len() + 1);
+    let cut = begin(body.len() + 1);
+    cut.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(answer(cut).0, 400);
+    drop(begin(body.len() + 1));
+    let _silent = Vec::from_iter((0..300).map(|_| server.send("GET /v1/serv")));
+
+    server.put(&service("a", 1, &[1]));
+    assert_eq!(answer(stalled).0, 408);
+    assert_eq!(server.list(), json!([service("a", 1, &[1])]));
+    assert_eq!(routed(), ["a"]);
+}
+
+#[test]
+fn a_stream_that_is_not_read_is_ended_without_a_gap() {
+    let folder = node();
+    let server = Server::start(&folder);
+    let mut events = server.follow();
+    events.next().unwrap();
+    let version = |number: u16| {
+        let frontend = json!({"kind": "clusterIP", "address": "10.96.0.1"});
+        let endpoint = json!({"address": "10.244.0.1", "port": number});
+        json!({"id": "a", "ports": [{"port": 80, "frontends": [frontend], "endpoints": [endpoint]}]})
+    };
+    // More than the backlog and all buffers hold.
+    (1..=5500).for_each(|number| server.put(&version(number)));
+    let ports = events.map(|mut it| it["changes"][0]["after"][0]["endpoints"][0]["port"].take());
+    let ports = Vec::from_iter(ports.take(5500));
+    assert!((1..5500).contains(&ports.len()));
+    assert!(ports.iter().zip(1..).all(|(port, number)| *port == number));
+}
+
+#[test]
+fn a_change_that_cannot_be_kept_is_not_made() {
+    let folder = node();
+    let mut limited = Command::new("sh");
+    limited.args([
+        "-c",
+        r#"trap '' XFSZ; exec prlimit --fsize=1500 "$0" "$@""#,
+        BINARY,
+    ]);
+    let server = Server::start_by(limited, &folder, &[]);
+    server.put(&service("a", 1, &[1]));
+    let many = json!({"put": Vec::from_iter((2..9).map(|it| service(&it.to_string(), it, &[1])))});
+    let (status, told) = writes_nothing(|| server.call("POST /v1/batch", &many.to_string()));
+    assert_eq!(status, 507, "{told}");
+    server.put(&service("b", 2, &[2]));
+    drop(server);
+    let expected = json!([service("a", 1, &[1]), service("b", 2, &[2])]);
+    assert_eq!(Server::start(&folder).list(), expected);
+}

@@ -1,0 +1,3 @@
+module example.com/nftsvc-client
+
+go 1.19
