@@ -7,7 +7,7 @@ use std::thread;
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
-use nftsvc::{Config, Dataplane, OneLine, Problem, ProblemKind, Report, Route, Service};
+use nftsvc::{Config, Dataplane, OneLine, Report, Route, Service, Shortfall};
 
 use crate::input::{Files, Input};
 use crate::memory;
@@ -77,7 +77,7 @@ impl Apply {
 
         if !self.force {
             refuse_to_displace(&dataplane, &input)?;
-            refuse_to_empty(&dataplane, &input, &config)?;
+            refuse_to_empty(&dataplane, &input, &config, &services)?;
         }
         dataplane.set_config(config)?;
         dataplane.replace_all(services);
@@ -149,41 +149,31 @@ fn refuse_to_displace(dataplane: &Dataplane, input: &Input) -> Result<()> {
 }
 
 /// Input that would take everything away is more likely a failed `kubectl` than an empty cluster.
-fn refuse_to_empty(dataplane: &Dataplane, input: &Input, config: &Config) -> Result<()> {
-    let programmable =
-        |service| nftsvc::compile(config, [service]).is_ok_and(|alone| !alone.routes().is_empty());
-    if !input.cluster.services().any(programmable) {
-        // An invalid Service keeps what it has, and its tighter source ranges must still get in.
-        let compiled = nftsvc::compile(config, input.cluster.services())?;
-        let invalid = |problem: &&Problem| problem.kind() == ProblemKind::InvalidService;
-        let kept = compiled.problems().iter().filter(invalid);
-        let kept: BTreeSet<_> = kept
-            .filter_map(Problem::service)
-            .map(Service::short_id)
-            .collect();
-        if dataplane
-            .routes()
-            .any(|route| !kept.contains(route.service()))
-        {
-            Outcome::default().problems(compiled.problems());
+fn refuse_to_empty(
+    dataplane: &Dataplane,
+    input: &Input,
+    config: &Config,
+    services: &[Service],
+) -> Result<()> {
+    match dataplane.shortfall(config, services) {
+        Some(Shortfall::Services { is_loss: true }) => {
+            Outcome::default().problems(nftsvc::compile(config, services)?.problems());
             bail!(
                 "the input has no Service that can be programmed, and would empty a working \
                  table. Nothing was changed; --force goes on anyway"
             );
         }
-        output::warning("the input has no Service that can be programmed");
-    } else if input.lacks_slices() {
-        let serves = |route: &Route| {
-            !route.endpoints().is_empty()
-                || route.outside_endpoints().is_some_and(|e| !e.is_empty())
-        };
-        if dataplane.routes().any(serves) {
-            bail!(
-                "the input has no EndpointSlice, and would take every endpoint from a working \
-                 table. Nothing was changed; --force goes on anyway"
-            );
+        Some(Shortfall::Services { .. }) => {
+            output::warning("the input has no Service that can be programmed")
         }
-        output::warning("the input has no EndpointSlice, so every Service refuses connections");
+        Some(Shortfall::Endpoints { is_loss: true }) if input.lacks_slices() => bail!(
+            "the input has no EndpointSlice, and would take every endpoint from a working \
+             table. Nothing was changed; --force goes on anyway"
+        ),
+        _ if input.lacks_slices() => {
+            output::warning("the input has no EndpointSlice, so every Service refuses connections")
+        }
+        _ => {}
     }
     Ok(())
 }

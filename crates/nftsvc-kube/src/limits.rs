@@ -53,10 +53,10 @@ pub(crate) const HINT_BYTES: usize = 4096;
 
 /// What one Service may expand to: the sum, over its frontends, of one, its endpoints and its
 /// source ranges.
-pub(crate) const SERVICE_ENTRIES: usize = 1_000_000;
+pub const SERVICE_ENTRIES: usize = 1_000_000;
 
 /// The same sum over all Services, which [`Cluster::oversize`](crate::Cluster::oversize) checks.
-pub(crate) const CLUSTER_ENTRIES: usize = 10_000_000;
+pub const CLUSTER_ENTRIES: usize = 10_000_000;
 
 pub(crate) const ENTRIES: &str = "entries (frontends, each with its endpoints and source ranges)";
 
@@ -66,7 +66,7 @@ pub(crate) fn check_entries(entries: usize) -> Result<(), String> {
 }
 
 /// About how many set elements a Service needs. Hashes, weights and ranges multiply them.
-pub(crate) fn entries(service: &Service) -> usize {
+pub fn entries(service: &Service) -> usize {
     let of_port = |port: &Port| {
         let (endpoints, frontends) = (port.get_endpoints(), port.get_frontends());
         let weights = (endpoints.iter()).map(|it| usize::from(it.get_weight().max(1)));

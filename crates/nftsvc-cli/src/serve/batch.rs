@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use hyper::StatusCode;
 use nftsvc::{Change, Dataplane, OneLine, Problem, ProblemKind, Report, Route, Service};
+use nftsvc_kube::limits::{self, SERVICE_ENTRIES};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -22,11 +23,17 @@ pub struct Changes {
 /// A Service in the format's shortest form.
 pub type Json = Arc<RawValue>;
 
+pub struct Stored {
+    pub json: Json,
+    /// About how many elements it takes in the kernel, which a short text can make very many.
+    pub entries: usize,
+}
+
 /// All ids are short ones.
 pub struct Batch {
     pub services: Vec<Service>,
     /// For each of the Services.
-    pub put: Vec<(Arc<str>, Json)>,
+    pub put: Vec<(Arc<str>, Stored)>,
     pub delete: Vec<Arc<str>>,
     pub rest: Rest,
 }
@@ -38,9 +45,13 @@ pub enum Rest {
     Goes { force: bool },
 }
 
-pub fn entry(service: &Service) -> (Arc<str>, Json) {
+pub fn entry(service: &Service) -> (Arc<str>, Stored) {
     let json = serde_json::value::to_raw_value(service).expect("it has no keys but strings");
-    (Service::short_id(service.id()).into(), json.into())
+    let (json, entries) = (json.into(), limits::entries(service));
+    (
+        Service::short_id(service.id()).into(),
+        Stored { json, entries },
+    )
 }
 
 impl Batch {
@@ -55,6 +66,10 @@ impl Batch {
         Refusal::invalid(invalid.collect()).map_or(Ok(()), Err)?;
         let put = Vec::from_iter(services.iter().map(entry));
         let delete = Vec::from_iter(delete.iter().map(|id| Arc::from(Service::short_id(id))));
+        if let Some((id, stored)) = put.iter().find(|it| it.1.entries > SERVICE_ENTRIES) {
+            let subject = format!("Service {}", OneLine(id));
+            return Err(Refusal::too_many(&subject, stored.entries, SERVICE_ENTRIES));
+        }
 
         let mut named = HashSet::new();
         let twice = |path, id| Refusal::bad(path, format_args!("{} is named twice", OneLine(id)));

@@ -15,12 +15,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use nftsvc::driver::{Driver, Hooks};
-use nftsvc::{Dataplane, Report};
+use nftsvc::{Config, Dataplane, Report};
+use nftsvc_kube::limits;
 
-use crate::input::Input;
+use crate::input::{self, Input};
 use crate::options::{ProxyOptions, TableOptions, failure_with_remedy, with_remedy};
 use crate::output::Outcome;
 use crate::run::process;
@@ -43,6 +44,9 @@ pub struct Serve {
     /// Where the Services are kept for the next start [default: the socket's path and .state].
     #[arg(long, value_name = "FILE")]
     state: Option<PathBuf>,
+    /// A JSON or YAML file with `settings` in nftsvc's own format, such as the node's addresses.
+    #[arg(long, value_name = "FILE", conflicts_with = "config")]
+    settings: Option<PathBuf>,
     /// Replace a table of our name that another program or a newer nftsvc made.
     #[arg(long)]
     rebuild: bool,
@@ -63,7 +67,7 @@ impl Serve {
         process::start_logging(self.verbosity, false);
         process::raise_file_limit();
         process::abort_on_panic();
-        let config = Input::new(&self.proxy, &self.table)?.cluster.config();
+        let config = self.config()?;
         let options = Dataplane::options().rebuild(self.rebuild);
         let mut dataplane = options.open(config.clone()).map_err(with_remedy)?;
 
@@ -87,6 +91,31 @@ impl Serve {
         drop(entered);
         runtime.shutdown_background();
         ended?.map(|()| Outcome::Done).map_err(failure_with_remedy)
+    }
+
+    fn config(&self) -> Result<Config> {
+        let usual = Input::new(&self.proxy, &self.table)?;
+        let Some(path) = &self.settings else {
+            return Ok(usual.config());
+        };
+        let bytes = input::read(path, limits::CONFIG_BYTES)?;
+        let read = || {
+            let file = nftsvc_kube::read_file(&bytes)?;
+            let is_alone = file.services.is_empty() && file.objects.is_empty();
+            ensure!(
+                is_alone,
+                "it may have only settings: Services come by the socket"
+            );
+            let settings = file.settings.context("it has no `settings`")?;
+            let node = settings.get_node().clone();
+            let name = node
+                .get_name()
+                .unwrap_or(usual.cluster.node_name())
+                .to_owned();
+            self.proxy
+                .over_file(settings.node(node.name(name)), &self.table)
+        };
+        read().with_context(|| input::name(path))
     }
 }
 

@@ -27,7 +27,7 @@ const SMALL_BYTES: usize = 16 << 10;
 pub struct Refusal {
     #[serde(skip)]
     status: StatusCode,
-    error: String,
+    pub error: String,
     /// Where in the body.
     #[serde(skip_serializing_if = "String::is_empty")]
     path: String,
@@ -59,6 +59,13 @@ impl Refusal {
     pub fn invalid(problems: Vec<Problem>) -> Option<Self> {
         let first = Self::new(StatusCode::UNPROCESSABLE_ENTITY, problems.first()?);
         Some(Self { problems, ..first })
+    }
+
+    pub fn too_many(subject: &str, entries: usize, limit: usize) -> Self {
+        let error = format!(
+            "{subject} would take {entries} entries in the kernel, over the limit of {limit}"
+        );
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, error)
     }
 
     pub fn response(&self) -> Response {

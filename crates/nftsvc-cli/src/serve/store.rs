@@ -1,15 +1,17 @@
 //! The Services as they were put. The kernel has only their routes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
 use anyhow::{Context, Result};
 use hyper::StatusCode;
+use nftsvc::format::Document;
 use nftsvc::{Dataplane, Service};
+use nftsvc_kube::limits::CLUSTER_ENTRIES;
 use serde::Serialize;
 
-use super::batch::{Batch, Json, entry};
+use super::batch::{Batch, Json, Rest, Stored, entry};
 use super::journal::Journal;
 use super::reply::{Refusal, line};
 
@@ -18,12 +20,20 @@ use super::reply::{Refusal, line};
 const SLACK_BYTES: u64 = 4 << 20;
 
 /// By short id.
-type Services = BTreeMap<Arc<str>, Json>;
+type Services = BTreeMap<Arc<str>, Stored>;
 
 pub struct Store {
     services: RwLock<Services>,
-    /// With its length when it last had nothing to spare. Only the driver's thread takes it.
-    journal: Mutex<(Journal, u64)>,
+    /// Only the driver's thread takes it.
+    books: Mutex<Books>,
+}
+
+struct Books {
+    journal: Journal,
+    /// The journal's length when it last had nothing to spare.
+    needed: u64,
+    /// The sum over all Services.
+    entries: usize,
 }
 
 #[derive(Serialize)]
@@ -47,32 +57,47 @@ impl Store {
         let services = Services::from_iter(latest.values().flatten().map(entry));
         let unknown = dataplane
             .routes()
-            .find(|it| !latest.contains_key(it.service()));
-        if let Some(route) = unknown {
-            tracing::warn!(
-                "the table has Services that were not put here, such as {:?}; they stay, and are not listed",
-                route.service()
-            );
-        }
+            .filter(|it| !latest.contains_key(it.service()));
+        let unknown = Document::from_routes(dataplane.config().clone(), unknown).services;
         for (id, service) in latest {
             match service {
                 Some(service) => dataplane.upsert(service),
                 None => dataplane.remove(&id),
             }
         }
-        let needed = services.values().map(|it| it.get().len() as u64).sum();
-        Ok(Self {
-            services: RwLock::new(services),
-            journal: Mutex::new((journal, needed)),
-        })
+        let books = Books {
+            journal,
+            needed: services.values().map(|it| it.json.get().len() as u64).sum(),
+            entries: services.values().map(|it| it.entries).sum(),
+        };
+        let (services, books) = (RwLock::new(services), Mutex::new(books));
+        let store = Self { services, books };
+        if !unknown.is_empty() {
+            let services = unknown.len();
+            tracing::warn!(
+                services,
+                "taking over Services that the table has and the state file lacks"
+            );
+            let batch = Batch::new("", unknown, &[], Rest::Stays);
+            let taken = batch.and_then(|batch| store.take(batch, dataplane));
+            if let Err(refusal) = taken {
+                tracing::warn!(
+                    "they stay as they are, and are not listed: {}",
+                    refusal.error
+                );
+            }
+        }
+        Ok(store)
     }
 
     pub fn get(&self, id: &str) -> Option<Json> {
-        self.read().get(&*Service::short_id(id)).cloned()
+        self.read()
+            .get(&*Service::short_id(id))
+            .map(|it| it.json.clone())
     }
 
     pub fn list(&self) -> Vec<Json> {
-        self.read().values().cloned().collect()
+        self.read().values().map(|it| it.json.clone()).collect()
     }
 
     /// Keeps the batch and makes it pending, or does neither. Returns the ids that were put.
@@ -87,15 +112,29 @@ impl Store {
         let Batch {
             mut put, delete, ..
         } = batch;
-        put.retain(|(id, json)| services.get(id).is_none_or(|old| old.get() != json.get()));
+        put.retain(|(id, new)| {
+            services
+                .get(id)
+                .is_none_or(|old| old.json.get() != new.json.get())
+        });
+        let named: HashSet<_> = put.iter().map(|(id, _)| id).chain(&delete).collect();
+        let freed: usize = named
+            .into_iter()
+            .filter_map(|id| Some(services.get(id)?.entries))
+            .sum();
         drop(services);
 
+        let mut books = self.books();
+        let entries = books.entries - freed + put.iter().map(|it| it.1.entries).sum::<usize>();
+        if entries > CLUSTER_ENTRIES.max(books.entries) {
+            return Err(Refusal::too_many("all Services", entries, CLUSTER_ENTRIES));
+        }
         if put.len() + delete.len() > 0 {
-            let (put, delete) = (&Vec::from_iter(put.iter().map(|(_, json)| json)), &delete);
-            let mut journal = self.journal.lock().unwrap_or_else(PoisonError::into_inner);
-            let written = journal.0.append(&line(&Line { put, delete }));
+            let (put, delete) = (&Vec::from_iter(put.iter().map(|it| &it.1.json)), &delete);
+            let written = books.journal.append(&line(&Line { put, delete }));
             written.map_err(|error| Refusal::new(StatusCode::INSUFFICIENT_STORAGE, error))?;
         }
+        books.entries = entries;
         let mut services = self
             .services
             .write()
@@ -113,7 +152,9 @@ impl Store {
 
     /// For after a commit, when the kernel has every deletion and the file can forget them.
     pub fn tidy(&self) {
-        let (journal, needed) = &mut *self.journal.lock().unwrap_or_else(PoisonError::into_inner);
+        let Books {
+            journal, needed, ..
+        } = &mut *self.books();
         if journal.length() > *needed * 2 + SLACK_BYTES {
             let alone = |json| {
                 line(&Line {
@@ -121,11 +162,16 @@ impl Store {
                     delete: &[],
                 })
             };
-            if let Err(error) = journal.rewrite(self.read().values().map(alone)) {
+            if let Err(error) = journal.rewrite(self.read().values().map(|it| &it.json).map(alone))
+            {
                 tracing::error!("the state file stays as long as it is: {error:#}");
             }
             *needed = journal.length();
         }
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        self.books.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Services> {

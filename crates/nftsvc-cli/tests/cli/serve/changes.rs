@@ -49,8 +49,6 @@ fn a_batch_is_one_transaction_and_replacing_all_removes_the_rest() {
     assert_eq!(kernel.generation().unwrap(), before.next());
     assert_eq!([1, 3, 10].map(pod_at), [2, 3, 1].map(Pod));
 
-    server.done("PUT /v1/services", &server.get("/v1/services"));
-    assert_eq!(routed(), ["b", "c"]);
     server.done("PUT /v1/services", &json!({"services": [put[1]]}));
     assert_eq!(
         (server.list(), routed()),
@@ -183,4 +181,25 @@ fn the_description_is_whole_and_its_operations_exist() {
             assert_eq!(&status[9..], expected, "{what}");
         }
     }
+}
+
+#[test]
+fn node_ports_are_served_at_the_address_in_the_settings() {
+    let folder = node();
+    let file = folder.path().join("settings.yaml");
+    std::fs::write(&file, "settings: {node: {addresses: [192.168.1.10]}}").unwrap();
+    let flags = ["--settings", file.to_str().unwrap()];
+    let server = Server::start_by(Command::new(BINARY), &folder, &flags);
+    let mut web = service("a", 1, &[2]);
+    web["ports"][0]["frontends"] = json!([{"kind": "nodePort", "port": 30080}]);
+    server.put(&web);
+    assert_eq!(rig::connect("192.168.1.10:30080"), Pod(2));
+
+    std::fs::write(&file, server.get("/v1/services").to_string()).unwrap();
+    let words = [
+        &["serve", "--socket", server.socket.to_str().unwrap()],
+        &flags[..],
+    ]
+    .concat();
+    rig::nftsvc(&words, "").exits(1).says("only settings");
 }

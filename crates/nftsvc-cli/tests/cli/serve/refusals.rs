@@ -63,6 +63,24 @@ fn bad_requests_say_why_and_change_nothing() {
     );
     refuses(batch, &json!({"remove": ["a"]}), 400, "remove");
 
+    let hashed = |id: String, frontends: u8| {
+        let frontend = |it| json!({"kind": "clusterIP", "address": format!("10.97.0.{it}")});
+        let mut service = with(
+            service(&id, 1, &[1]),
+            json!({"balancing": "flow-hash", "hashBuckets": 65536}),
+        );
+        service["ports"][0]["frontends"] = (1..=frontends).map(frontend).collect();
+        service
+    };
+    refuses(
+        batch,
+        &json!({"put": [hashed("c".into(), 16)]}),
+        413,
+        "Service c would take",
+    );
+    let many = Value::from_iter((0..80).map(|it| hashed(it.to_string(), 1)));
+    refuses(batch, &json!({"put": many}), 413, "all Services would take");
+
     let all = "PUT /v1/services";
     refuses(all, &"{}", 409, "force=true");
     refuses(

@@ -62,6 +62,8 @@ fn without_the_state_file_the_kernels_services_stay_and_can_be_changed() {
     Server::start(&folder).done("POST /v1/batch", &json!({"put": put}));
     fs::remove_file(folder.path().join("s.state")).unwrap();
     let server = writes_nothing(|| Server::start(&folder));
+    writes_nothing(|| server.done("PUT /v1/services", &server.get("/v1/services")));
+    assert_eq!(routed(), ["a", "b"]);
     server.put(&service("a", 1, &[3]));
     assert_eq!([1, 2].map(pod_at), [3, 2].map(Pod));
     assert_eq!(server.call("DELETE /v1/services/b", "").0, 200);
