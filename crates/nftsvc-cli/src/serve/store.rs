@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use hyper::StatusCode;
 use nftsvc::format::Document;
 use nftsvc::{Dataplane, Service};
@@ -45,7 +45,7 @@ struct Line<'a> {
 }
 
 impl Store {
-    /// Makes all that the file says pending, deletions too: the last of it may not have been committed.
+    /// Makes the table ours, with the file's Services and those that the file has never named.
     pub fn open(path: &Path, dataplane: &mut Dataplane) -> Result<Self> {
         let mut latest = BTreeMap::new();
         let journal = Journal::open(path, dataplane.config().get_table_name(), |changes| {
@@ -59,12 +59,6 @@ impl Store {
             .routes()
             .filter(|it| !latest.contains_key(it.service()));
         let unknown = Document::from_routes(dataplane.config().clone(), unknown).services;
-        for (id, service) in latest {
-            match service {
-                Some(service) => dataplane.upsert(service),
-                None => dataplane.remove(&id),
-            }
-        }
         let books = Books {
             journal,
             needed: services.values().map(|it| it.json.get().len() as u64).sum(),
@@ -78,15 +72,15 @@ impl Store {
                 services,
                 "taking over Services that the table has and the state file lacks"
             );
-            let batch = Batch::new("", unknown, &[], Rest::Stays);
-            let taken = batch.and_then(|batch| store.take(batch, dataplane));
-            if let Err(refusal) = taken {
-                tracing::warn!(
-                    "they stay as they are, and are not listed: {}",
+            let batch = Batch::new("", unknown.clone(), &[], Rest::Stays);
+            if let Err(refusal) = batch.and_then(|batch| store.take(batch, dataplane)) {
+                bail!(
+                    "cannot take over the table's Services: {}; --table chooses another",
                     refusal.error
                 );
             }
         }
+        dataplane.replace_all(latest.into_values().flatten().chain(unknown));
         Ok(store)
     }
 
