@@ -1,6 +1,6 @@
 //! Compares connections from the node to a pod: direct, through nftables, and through eBPF.
 //!
-//! As root: `cargo bench -p nftsvc-bpf`. One thread is both client and server, so a figure is the
+//! As root: `cargo bench -p nftsvc-bpf --bench connect`. One thread is both client and server, so a figure is the
 //! whole path's processor time, with no wake-up in it. The ways take turns, in short rounds.
 
 use std::io::{Read, Write};

@@ -1,6 +1,5 @@
 //! The part of the kernel's BPF interface that the programs use, behind safe functions.
 
-use core::mem::transmute;
 use core::ptr::null;
 
 use crate::layout::{Address, InterfaceName, Ip};
@@ -9,15 +8,17 @@ pub const TCP: u32 = 6;
 pub const TCP_CONNECT_CALLBACK: u32 = 3;
 
 /// The third word of a mapped IPv4 address.
-const MAPPED: u32 = 0xffff_u32.to_be();
+pub const MAPPED: u32 = 0xffff_u32.to_be();
 
 /// Calls the helper with this number. The verifier checks the arguments when it loads a program.
 macro_rules! helper {
     ($number:literal, fn($($type:ty),*) -> $result:ty $(, $argument:expr)*) => {
         // SAFETY: the kernel resolves a call to this address, and the signature is the helper's.
-        unsafe { transmute::<usize, extern "C" fn($($type),*) -> $result>($number)($($argument),*) }
+        unsafe { core::mem::transmute::<usize, extern "C" fn($($type),*) -> $result>($number)($($argument),*) }
     };
 }
+#[allow(unused_imports)]
+pub(crate) use helper;
 
 /// A word of a kernel structure. The verifier allows only whole accesses at fixed offsets, so the
 /// compiler must not merge or split them.
@@ -195,6 +196,18 @@ pub trait Map: Sized {
         let value = helper!(1, fn(&Self, &Self::Key) -> *const Self::Value, self, key);
         // SAFETY: it is null or an element, whose memory lasts while the program runs.
         unsafe { value.as_ref().copied() }
+    }
+
+    /// An element of an array, which others may write at any time.
+    #[inline(always)]
+    #[allow(dead_code)]
+    fn at(&self, key: &Self::Key) -> Option<&'static mut Self::Value> {
+        helper!(
+            1,
+            fn(&Self, &Self::Key) -> Option<&'static mut Self::Value>,
+            self,
+            key
+        )
     }
 
     /// A failure is not reported: the next `get` finds nothing.

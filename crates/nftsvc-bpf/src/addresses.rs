@@ -8,12 +8,11 @@ use std::time::{Duration, Instant};
 use foldhash::HashSet;
 use nftsvc::nftwire::Connection;
 use rustix::io::Errno;
-use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::net::RecvFlags;
 
 use crate::error::{Context, Error};
 use crate::layout::Ip;
-use crate::rtnetlink::enable;
+use crate::rtnetlink::{enable, subscribe};
 use crate::target::{is_routed, words};
 
 /// How long a listing is trusted if the events of pods' namespaces cannot be heard.
@@ -47,15 +46,11 @@ impl BoundAddresses {
     /// With `pods`, a change of a pod's interfaces counts too.
     pub fn watch(pods: bool) -> Result<Self, Error> {
         let action = "watch the node's addresses";
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let events = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None);
-        let events = events.map_err(io::Error::from).doing(action)?;
+        let links = if pods { libc::RTMGRP_LINK } else { 0 };
+        let events = subscribe(libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR | links);
+        let events = events.doing(action)?;
         // It needs CAP_NET_BROADCAST.
         let is_deaf = pods && enable(&events, libc::NETLINK_LISTEN_ALL_NSID).is_err();
-        let links = if pods { libc::RTMGRP_LINK } else { 0 };
-        let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR | links) as u32;
-        let joined = rustix::net::bind(&events, &SocketAddrNetlink::new(0, groups));
-        joined.map_err(io::Error::from).doing(action)?;
         Ok(Self {
             connection: Connection::open().doing(action)?,
             events,

@@ -12,11 +12,11 @@ use crate::cgroup::Cgroup;
 use crate::deadline::Deadline;
 use crate::endpoints::Endpoints;
 use crate::layout::Address;
-use crate::pins::Pins;
+use crate::pins::{Owner, Pins};
 use crate::pod_interfaces::PodInterfaces;
 use crate::pod_networks::PodNetworks;
 use crate::target::{self, Target};
-use crate::{Error, Options, programs};
+use crate::{Error, Options, needs, programs};
 
 /// Programs on a cgroup that follow one [`Dataplane`].
 ///
@@ -65,10 +65,10 @@ impl SocketLb {
         cgroup: &Path,
         config: &Config,
     ) -> Result<Self, Error> {
-        programs::check_prerequisites()?;
+        needs::SOCKET_LB.check()?;
         let cgroup = Cgroup::open(cgroup)?;
         let namespace = namespace_cookie()?;
-        let pins = Pins::create(&options.file_system, config, namespace)?;
+        let pins = Pins::create(&options.file_system, config, Owner::Sockets)?;
         let lock = pins.lock()?;
         let maps = pins.maps(options.capacity);
         if let Err(error) = programs::attach(&maps, &cgroup, namespace, options) {

@@ -41,7 +41,7 @@ impl Deadline {
         if deadline != self.written {
             match self.map.set(0, deadline, 0) {
                 Ok(()) => self.written = deadline,
-                Err(error) => tracing::warn!(%error, "cannot renew the lease of socket balancing"),
+                Err(error) => tracing::warn!(%error, "cannot renew the lease of the eBPF programs"),
             }
         }
     }

@@ -1,12 +1,16 @@
 use std::error::Error as StdError;
 use std::io;
 
-/// Why socket balancing could not be set up, read or removed.
+use crate::needs::{self, Needs};
+
+/// Why socket balancing or direct return could not be set up, read or removed.
 #[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+#[error("{message}{}", needs.map(|it| it.explain(*kind)).unwrap_or_default())]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// Of the programs that the kernel has refused.
+    needs: Option<&'static Needs>,
     source: Option<Box<dyn StdError + Send + Sync>>,
 }
 
@@ -22,10 +26,13 @@ pub enum ErrorKind {
     PermissionDenied,
     /// The kernel is too old, or was built without a feature.
     Unsupported,
-    /// Another [`SocketLb`](crate::SocketLb) is open for the same table.
+    /// Another [`SocketLb`](crate::SocketLb) or [`DirectReturn`](crate::direct::DirectReturn) is open for the
+    /// same table.
     Busy,
     /// The kernel refused for another reason.
     Kernel,
+    /// An interface is missing, is not Ethernet, or has another's XDP program.
+    Interface,
 }
 
 impl Error {
@@ -38,8 +45,15 @@ impl Error {
         Self {
             kind,
             message: message.into(),
+            needs: None,
             source: None,
         }
+    }
+
+    /// Shared code speaks of socket balancing until it is told otherwise.
+    pub(crate) fn of_direct_return(mut self) -> Self {
+        self.needs = self.needs.and(Some(&needs::DIRECT_RETURN));
+        self
     }
 
     pub(crate) fn because(mut self, source: impl StdError + Send + Sync + 'static) -> Self {
@@ -81,18 +95,10 @@ fn explain(error: impl StdError + Send + Sync + 'static, action: &str, usual: Er
         Some(libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::EROFS) => ErrorKind::Kernel,
         _ => usual,
     };
-    let need = match kind {
-        ErrorKind::PermissionDenied => {
-            ": socket balancing needs CAP_BPF and CAP_NET_ADMIN outside any user namespace, and \
-             access to the BPF file system"
-        }
-        ErrorKind::Unsupported => {
-            ": socket balancing needs Linux 5.14 or later with CONFIG_BPF_SYSCALL and \
-             CONFIG_CGROUP_BPF"
-        }
-        _ => "",
-    };
-    Error::new(kind, format!("cannot {action}{need}")).because(error)
+    Error {
+        needs: Some(&needs::SOCKET_LB),
+        ..Error::new(kind, format!("cannot {action}")).because(error)
+    }
 }
 
 #[cfg(test)]

@@ -81,7 +81,7 @@ fn mix_address(hash: u64, address: &Address) -> u64 {
 }
 
 #[inline(always)]
-fn mix_ip(hash: u64, ip: &Ip) -> u64 {
+pub fn mix_ip(hash: u64, ip: &Ip) -> u64 {
     let high = (ip[0] as u64) << 32 | ip[1] as u64;
     let low = (ip[2] as u64) << 32 | ip[3] as u64;
     mix(mix(hash, high), low)

@@ -27,6 +27,8 @@
 //! It needs Linux 5.14 on a little-endian machine, cgroup v2, a BPF file system, `CAP_BPF` and
 //! `CAP_NET_ADMIN`. The compiled programs ship with the crate, so building it needs no BPF tools.
 //!
+//! [`direct`] is the crate's other datapath: direct return in XDP, for load-balancer addresses.
+//!
 //! # Panics
 //!
 //! No call panics, whatever it is given and whatever the kernel answers.
@@ -37,9 +39,11 @@ mod addresses;
 mod balancer;
 mod cgroup;
 mod deadline;
+pub mod direct;
 mod endpoints;
 mod error;
 mod layout;
+mod needs;
 mod options;
 mod pins;
 mod pod_interfaces;
@@ -58,7 +62,8 @@ pub use status::Status;
 const _: () = {
     const fn sendable<T: Send>() {}
     const fn shareable<T: Send + Sync>() {}
-    sendable::<SocketLb>();
+    sendable::<(SocketLb, direct::DirectReturn)>();
+    shareable::<(direct::Options, direct::Status)>();
     shareable::<(Error, Options, Status)>();
 };
 

@@ -3,8 +3,8 @@ use std::path::{Path, PathBuf};
 use nftsvc::Config;
 
 use crate::cgroup::Cgroup;
-use crate::pins::{Pins, check_file_system};
-use crate::{Error, SocketLb, Status, addresses, programs};
+use crate::pins::{Owner, Pins, check_file_system};
+use crate::{Error, SocketLb, Status, addresses, needs};
 
 /// How a [`SocketLb`] is opened.
 #[derive(Clone, Debug)]
@@ -78,7 +78,7 @@ impl Options {
     ///
     /// Those of `open` that show without loading a program.
     pub fn check(&self, cgroup: impl AsRef<Path>) -> Result<(), Error> {
-        programs::check_prerequisites()?;
+        needs::SOCKET_LB.check()?;
         Cgroup::open(cgroup.as_ref())?;
         addresses::namespace_cookie()?;
         check_file_system(&self.file_system)
@@ -90,7 +90,7 @@ impl Options {
     ///
     /// The same as there.
     pub fn remove(&self, config: &Config) -> Result<bool, Error> {
-        match Pins::find(&self.file_system, config)? {
+        match Pins::find(&self.file_system, config, Owner::Sockets)? {
             Some(pins) => pins.remove().map(|()| true),
             None => Ok(false),
         }
@@ -102,6 +102,7 @@ impl Options {
     ///
     /// The same as there.
     pub fn status(&self, config: &Config) -> Result<Option<Status>, Error> {
-        Pins::find(&self.file_system, config)?.map_or(Ok(None), |pins| Status::read(&pins))
+        let pins = Pins::find(&self.file_system, config, Owner::Sockets)?;
+        pins.map_or(Ok(None), |pins| Status::read(&pins))
     }
 }

@@ -6,6 +6,9 @@
 //!     links-FINGERPRINT/       the attached programs; others take over the same maps
 //!       confined               there if the cgroup is only a container's
 //!       cgroup                 a symbolic link, made last
+//!   xdp/                       locked while a DirectReturn is open
+//!     v1-CAPACITY-PLACES/      its maps
+//!     link-...                 the program of each interface
 //! ```
 //!
 //! The first level is the same in every release, so any release can remove what another left.
@@ -18,35 +21,45 @@ use std::time::{Duration, Instant};
 use nftsvc::Config;
 
 use crate::addresses::namespace_cookie;
-use crate::endpoints;
 use crate::error::{Context, Error, ErrorKind};
+use crate::{direct, endpoints};
 
-/// The version of what the maps hold.
+/// The version of what the maps of socket balancing hold.
 const LAYOUT: &str = "v1-";
+const XDP: &str = "xdp";
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(crate) struct Pins(PathBuf);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Sockets,
+    Xdp,
+}
+
+pub(crate) struct Pins(PathBuf, Owner);
 
 impl Pins {
-    fn locate(file_system: &Path, config: &Config, namespace: u64) -> Self {
+    fn locate(file_system: &Path, config: &Config, owner: Owner) -> Result<Self, Error> {
         // The file system refuses dots, and no valid table name has any of the others.
         let table = config.get_table_name().replace(['.', '/'], ":");
-        Self(file_system.join(format!("nftsvc/{table}@{namespace}")))
+        let mut folder = file_system.join(format!("nftsvc/{table}@{}", namespace_cookie()?));
+        folder.extend((owner == Owner::Xdp).then_some(XDP));
+        Ok(Self(folder, owner))
     }
 
     /// The folder, if it exists. Those who never enabled balancing need no privilege to learn so.
-    pub fn find(file_system: &Path, config: &Config) -> Result<Option<Self>, Error> {
+    pub fn find(file_system: &Path, config: &Config, owner: Owner) -> Result<Option<Self>, Error> {
         if !file_system.join("nftsvc").exists() {
             return Ok(None);
         }
-        let pins = Self::locate(file_system, config, namespace_cookie()?);
-        Ok(pins.0.exists().then_some(pins))
+        let pins = Self::locate(file_system, config, owner)?;
+        let is_only_a_parent = pins.0.join(XDP).exists() && pins.all_maps()?.is_empty();
+        Ok((pins.0.exists() && !is_only_a_parent).then_some(pins))
     }
 
-    pub fn create(file_system: &Path, config: &Config, namespace: u64) -> Result<Self, Error> {
+    pub fn create(file_system: &Path, config: &Config, owner: Owner) -> Result<Self, Error> {
         check_file_system(file_system)?;
-        let pins = Self::locate(file_system, config, namespace);
+        let pins = Self::locate(file_system, config, owner)?;
         create_folder(&pins.0)?;
         Ok(pins)
     }
@@ -71,6 +84,16 @@ impl Pins {
         }
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    fn all_maps(&self) -> Result<Vec<PathBuf>, Error> {
+        let mut all = subfolders(&self.0, "")?;
+        all.retain(|folder| !folder.ends_with(XDP));
+        Ok(all)
+    }
+
     pub fn maps(&self, capacity: u32) -> PathBuf {
         self.0.join(format!("{LAYOUT}{capacity}"))
     }
@@ -84,29 +107,36 @@ impl Pins {
     pub fn remove_maps_except(&self, kept: Option<&Path>) -> Result<(), Error> {
         let is_doomed = |maps: &&PathBuf| Some(maps.as_path()) != kept;
         // The kernel detaches an unpinned link a little later. Until then it must find nothing.
-        for maps in self.known_maps()?.iter().filter(is_doomed) {
-            endpoints::withdraw_all(maps)?;
+        if self.1 == Owner::Sockets {
+            (self.known_maps()?.iter().filter(is_doomed))
+                .try_for_each(|maps| endpoints::withdraw_all(maps))?;
         }
-        let all = subfolders(&self.0, "")?;
-        all.iter()
+        (self.all_maps()?.iter())
             .filter(is_doomed)
             .try_for_each(|maps| remove_folder(maps))
     }
 
     pub fn remove(self) -> Result<(), Error> {
+        direct::detach_all(&self.0)?;
         self.remove_maps_except(None)?;
-        remove_folder(&self.0)?;
-        // This fails, as it should, while other tables have folders.
-        let _ = self.0.parent().map(fs::remove_dir);
+        // This fails, as it should, where the other owner or other tables have folders.
+        let ours = self
+            .0
+            .ancestors()
+            .take(2 + usize::from(self.1 == Owner::Xdp));
+        ours.for_each(|folder| _ = fs::remove_dir(folder));
         Ok(())
     }
 
     /// Removes the folder if no programs were ever attached from it.
     pub fn remove_if_unused(self) -> Result<(), Error> {
-        for maps in subfolders(&self.0, "")? {
+        for maps in self.all_maps()? {
             if !subfolders(&maps, "")?.is_empty() {
                 return Ok(());
             }
+        }
+        if !entries(&self.0, direct::LINK, false)?.is_empty() {
+            return Ok(());
         }
         self.remove()
     }
@@ -130,12 +160,16 @@ pub(crate) fn file_system_type(path: &Path) -> io::Result<u32> {
 }
 
 pub(crate) fn subfolders(parent: &Path, prefix: &str) -> Result<Vec<PathBuf>, Error> {
+    entries(parent, prefix, true)
+}
+
+pub(crate) fn entries(parent: &Path, prefix: &str, folders: bool) -> Result<Vec<PathBuf>, Error> {
     let action = format!("list {}", parent.display());
     let mut found = Vec::new();
     for entry in fs::read_dir(parent).doing(&action)? {
         let entry = entry.doing(&action)?;
         if entry.file_name().to_string_lossy().starts_with(prefix)
-            && entry.file_type().doing(&action)?.is_dir()
+            && entry.file_type().doing(&action)?.is_dir() == folders
         {
             found.push(entry.path());
         }

@@ -7,10 +7,9 @@ use std::path::Path;
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, CgroupSockAddr, Program, ProgramError, SockOps};
 use aya::{Ebpf, EbpfLoader};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::cgroup::Cgroup;
-use crate::error::{Context, Error, ErrorKind};
+use crate::error::{Context, Error};
 use crate::layout::{Settings, mix};
 use crate::pins::{create_folder, remove_folder, subfolders};
 use crate::{Options, deadline, endpoints, pod_interfaces, pod_networks};
@@ -40,28 +39,6 @@ const MAPS: [&str; 6] = [
 // SAFETY: it is `repr(C)`, made of integers, and has no padding.
 #[allow(unsafe_code)]
 unsafe impl aya::Pod for Settings {}
-
-/// aya probes the kernel once for each process, and would remember a refusal as a missing feature.
-pub(crate) fn check_prerequisites() -> Result<(), Error> {
-    if cfg!(target_endian = "big") {
-        let message = "socket balancing needs a little-endian machine";
-        return Err(Error::new(ErrorKind::Unsupported, message));
-    }
-    let held = capabilities(None).map_err(std::io::Error::from);
-    let held = held.doing("read the capabilities")?.effective;
-    let needed = [
-        (CapabilitySet::BPF, "CAP_BPF"),
-        (CapabilitySet::NET_ADMIN, "CAP_NET_ADMIN"),
-    ];
-    let lacks = |&(capability, _): &_| !held.intersects(CapabilitySet::SYS_ADMIN | capability);
-    match needed.into_iter().find(lacks) {
-        Some((_, name)) => {
-            let message = format!("socket balancing needs {name}, which this process lacks");
-            Err(Error::new(ErrorKind::PermissionDenied, message))
-        }
-        None => Ok(()),
-    }
-}
 
 /// Makes this release's programs, on this cgroup, the only ones that use the maps in `maps`.
 ///

@@ -72,6 +72,10 @@ pub(crate) fn words(ip: IpAddr) -> Ip {
     std::array::from_fn(|word| u32::from_ne_bytes(octets.as_chunks().0[word]))
 }
 
+pub(crate) fn from_words(ip: Ip) -> Ipv6Addr {
+    Ipv6Addr::from_octets(std::array::from_fn(|at| ip[at / 4].to_ne_bytes()[at % 4]))
+}
+
 impl Address {
     pub(crate) fn is_localhost(&self) -> bool {
         SocketAddr::from(*self).ip().is_loopback()
@@ -89,8 +93,9 @@ impl From<SocketAddr> for Address {
 
 impl From<Address> for SocketAddr {
     fn from(address: Address) -> Self {
-        let octets = std::array::from_fn(|at| address.ip[at / 4].to_ne_bytes()[at % 4]);
-        let ip = Ipv6Addr::from_octets(octets).to_canonical();
-        Self::new(ip, u16::from_be(address.port as u16))
+        Self::new(
+            from_words(address.ip).to_canonical(),
+            u16::from_be(address.port as u16),
+        )
     }
 }

@@ -14,12 +14,18 @@ pub fn test(test: impl FnOnce(&Path)) {
         let thread = std::thread::current();
         let name = thread.name().expect("the test's thread");
         let cgroup = Cgroup::create();
-        let output = crate::output(cgroup.this_program().args([name, "--exact"]), &[]);
+        let output = crate::output(
+            cgroup
+                .this_program()
+                .args([name, "--exact", "--no-capture"]),
+            &[],
+        );
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(
             output.status.success() && text.contains(" 1 passed"),
             "{text}"
         );
+        print!("{text}");
         return;
     };
     test(&cgroup);

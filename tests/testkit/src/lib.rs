@@ -2,6 +2,7 @@
 
 pub mod cgroup;
 pub mod inject;
+pub mod lan;
 pub mod net;
 mod rtnetlink;
 
