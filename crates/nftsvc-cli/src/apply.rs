@@ -96,7 +96,7 @@ impl Apply {
         memory::Rules::BeingCommitted.note();
         let report = writer.commit(&mut dataplane).map_err(with_remedy)?;
         memory::Rules::Committed.note();
-        writer.warn_if_full();
+        writer.warn_of_gaps(&dataplane);
         (self.socket_lb.confinement().iter()).for_each(output::warning);
         outcome.problems(report.problems());
         let mut summary = summary(&report);

@@ -22,6 +22,9 @@ impl Cleanup {
         if crate::socket_lb::remove(&self.table.config())? {
             output::announce("socket balancing detached");
         }
+        if crate::xdp::remove(&self.table.config())? {
+            output::announce("direct return detached");
+        }
         let options = Dataplane::options().rebuild(self.rebuild);
         let deleted = options.cleanup(&self.table.config()).map_err(with_remedy)?;
         output::announce(format_args!("{} deleted", count(deleted, "table")));

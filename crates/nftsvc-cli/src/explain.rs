@@ -76,9 +76,10 @@ impl Explain {
                 let packet = found.packet();
                 let from_node = packet.source().is_loopback() || own.contains(&packet.source());
                 let (words, socket_lb) = balanced.explain(found, from_node).unzip();
-                let words = words.map_or(String::new(), |words| words + "\n");
+                let (more, xdp) = balanced.xdp.explain(found, from_node).unzip();
+                let words = String::from_iter(words.into_iter().chain(more).map(|it| it + "\n"));
                 match (self.json, self.trace) {
-                    (true, trace) => writeln!(out, "{}", to_json(found, socket_lb, trace)),
+                    (true, trace) => writeln!(out, "{}", to_json(found, [socket_lb, xdp], trace)),
                     (false, true) => writeln!(out, "{packet}\n{words}{found:#}"),
                     (false, false) => writeln!(out, "{packet}\n{words}{found}"),
                 }
@@ -142,7 +143,7 @@ impl Explain {
     }
 }
 
-pub fn to_json(found: &Explanation, socket_lb: Option<Value>, trace: bool) -> Value {
+pub fn to_json(found: &Explanation, [socket_lb, xdp]: [Option<Value>; 2], trace: bool) -> Value {
     let packet = found.packet();
     let outcomes = found.outcomes().iter();
     let mut value = json!({
@@ -164,6 +165,9 @@ pub fn to_json(found: &Explanation, socket_lb: Option<Value>, trace: bool) -> Va
         "socketLb": socket_lb,
         "text": found.to_string(),
     });
+    if let Some(xdp) = xdp {
+        value["xdp"] = xdp;
+    }
     if found.is_direct() {
         value["direct"] = true.into();
     }

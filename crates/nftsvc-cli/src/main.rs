@@ -21,6 +21,8 @@ mod serve;
 #[cfg_attr(not(feature = "socket-lb"), path = "socket_lb/absent.rs")]
 mod socket_lb;
 mod status;
+#[cfg_attr(not(feature = "socket-lb"), path = "xdp/absent.rs")]
+mod xdp;
 
 use std::process::ExitCode;
 

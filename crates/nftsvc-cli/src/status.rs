@@ -92,6 +92,7 @@ fn print_table(
             let address = balanced.address_of(route);
             row.options
                 .extend(address.map(|to| format!("balanced at connect() to {to}")));
+            row.options.extend(balanced.xdp.describe(route));
             (OneLine(route.service()).to_string(), row)
         })
         .collect();
@@ -101,7 +102,7 @@ fn print_table(
     );
     let state = if damaged { " (damaged)" } else { "" };
     writeln!(out, "table {table}{state}: {services}, {frontends}")?;
-    if let Some(summary) = balanced.summary() {
+    for summary in balanced.summary().into_iter().chain(balanced.xdp.summary()) {
         writeln!(out, "{summary}")?;
     }
     if has_affinity {
@@ -154,10 +155,11 @@ fn print_json(
     });
     let (table, affinity) = (json!(table), affinity.collect::<Value>());
     let (socket_lb, lapsed) = (balanced.json(), statistics.has_lapsed());
+    let xdp = balanced.xdp.json();
     write!(
         out,
         "{{\"table\":{table},\"damaged\":{damaged},\"lapsed\":{lapsed},\"affinity\":{affinity},\
-         \"socketLb\":{socket_lb},\"services\":["
+         \"socketLb\":{socket_lb},\"xdp\":{xdp},\"services\":["
     )?;
     for (index, routes) in services.iter().enumerate() {
         let describe =
@@ -207,6 +209,9 @@ fn frontend_json(route: &Route, balanced: &Balanced, connections: Option<&Connec
     let mut fields = json!(route);
     (fields.as_object_mut()).and_then(|fields| fields.remove("service"));
     fields["socketLbAddress"] = json!(balanced.address_of(route));
+    if let Some(xdp) = balanced.xdp.route_json(route) {
+        fields["xdp"] = xdp;
+    }
     let Some(connections) = connections else {
         return fields;
     };

@@ -88,6 +88,9 @@ impl Doctor {
         let compiled = nftsvc::compile(&config, cluster.services())?;
         let installed = dataplane.iter().flat_map(|it| it.routes());
         let routes = (compiled.routes().iter()).chain(installed.filter(|_| self.paths.is_empty()));
+        let routes = Vec::from_iter(routes);
+        findings.extend(self.socket_lb.direct_findings(&config, &routes));
+        let routes = routes.into_iter();
         let mut subject = Subject::new(setup, config, &cluster, routes);
         if self.paths.is_empty() {
             subject.served.is_complete = false;

@@ -2,7 +2,7 @@
 
 pub mod command;
 mod firewall;
-mod interfaces;
+pub mod interfaces;
 mod kernel;
 pub mod leftovers;
 mod node_ports;
@@ -133,7 +133,7 @@ impl Subject {
 }
 
 /// The first few, and how many more there are.
-fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
+pub fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
     let mut items = items.into_iter();
     let shown = Vec::from_iter(items.by_ref().take(8).map(|it| it.to_string())).join(", ");
     match items.count() {

@@ -10,7 +10,7 @@ mod flags;
 mod health;
 mod http;
 mod leftovers;
-mod metrics;
+pub mod metrics;
 pub mod process;
 pub mod ready;
 mod reconfigure;

@@ -68,7 +68,7 @@ impl KernelMetrics {
             if has_counts {
                 memory::return_freed();
             }
-            text
+            anyhow::Ok(text? + &crate::xdp::metrics::text(&config))
         });
         let text = read.await.unwrap_or_else(|error| Err(error.into()));
         text.inspect_err(|error| tracing::warn!("cannot read the kernel's counts: {error:#}"))

@@ -165,7 +165,15 @@ impl Api {
                 .map_err(|it| Refusal::new(StatusCode::BAD_REQUEST, it))?;
             let from_node = packet.source().is_loopback() || own.contains(&packet.source());
             let socket_lb = balanced.explain(&found, from_node).map(|(_, json)| json);
-            Ok(reply::json(&explain::to_json(&found, socket_lb, false)))
+            let xdp = balanced
+                .xdp
+                .explain(&found, from_node)
+                .map(|(_, json)| json);
+            Ok(reply::json(&explain::to_json(
+                &found,
+                [socket_lb, xdp],
+                false,
+            )))
         };
         reply::aside(true, explain).await
     }

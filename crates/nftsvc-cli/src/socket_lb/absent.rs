@@ -27,6 +27,10 @@ impl SocketLbOptions {
         Vec::new()
     }
 
+    pub fn direct_findings(&self, _: &Config, _: &[&Route]) -> Vec<Finding> {
+        Vec::new()
+    }
+
     pub fn start(&self, config: &Config) -> Result<Writer> {
         remove(config).map(|_| Writer)
     }
@@ -54,15 +58,17 @@ impl Writer {
         dataplane.commit()
     }
 
-    pub fn warn_if_full(&self) {}
+    pub fn warn_of_gaps(&self, _: &Dataplane) {}
 }
 
 #[derive(Default)]
-pub struct Balanced {}
+pub struct Balanced {
+    pub xdp: crate::xdp::Forwarding,
+}
 
 impl Balanced {
     pub fn read(_: &Config) -> Result<Self> {
-        Ok(Self {})
+        Ok(Self::default())
     }
 
     pub fn summary(&self) -> Option<String> {

@@ -9,16 +9,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
+use nftsvc::driver::Datapath;
 #[cfg(feature = "daemon")]
 use nftsvc::driver::Driver;
 use nftsvc::explain::Explanation;
 use nftsvc::{Config, Dataplane, OneLine, Protocol, Report, Route};
+use nftsvc_bpf::direct::DirectReturn;
 use nftsvc_bpf::{SocketLb, Status};
 use serde_json::{Value, json};
 
+use crate::finding::Finding;
 use crate::output::{self, count};
+use crate::xdp::{Forwarding, XdpOptions};
 #[cfg(feature = "daemon")]
-use successor::Successor;
+pub use successor::Successor;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Balancing at connect() time")]
@@ -33,6 +37,9 @@ pub struct SocketLbOptions {
     /// Serve TCP node ports on 127.0.0.1 and ::1.
     #[arg(long, requires = "socket_lb")]
     socket_lb_localhost: bool,
+    // Every command that takes one kind of eBPF program takes the other.
+    #[command(flatten)]
+    xdp: XdpOptions,
 }
 
 impl SocketLbOptions {
@@ -40,22 +47,31 @@ impl SocketLbOptions {
         self.socket_lb_localhost
     }
 
+    pub fn direct_findings(&self, config: &Config, routes: &[&Route]) -> Vec<Finding> {
+        self.xdp.findings(config, routes.iter().copied())
+    }
+
     /// Attaches the programs, or else detaches those of an earlier run, which would go stale.
     pub fn start(&self, config: &Config) -> Result<Writer> {
-        match &self.socket_lb {
-            Some(cgroup) => Ok(Writer(Some(self.open(cgroup, config)?))),
-            None => remove(config).map(|_| Writer(None)),
-        }
+        self.xdp.check(config)?;
+        let sockets = match &self.socket_lb {
+            Some(cgroup) => Some(self.open(cgroup, config)?),
+            None => remove(config).map(|_| None)?,
+        };
+        Ok(Writer(sockets, self.xdp.start(config)?))
     }
 
     /// Like [`Self::start`], for a daemon, which may have to wait for the one that it replaces.
     #[cfg(feature = "daemon")]
     pub fn add_to(&self, driver: Driver) -> Result<Driver> {
         let (options, config) = (self.clone(), driver.dataplane().config().clone());
-        let Some(cgroup) = self.socket_lb.clone() else {
-            return remove(&config).map(|_| driver);
-        };
-        Ok(driver.datapath(Successor::open(move || options.open(&cgroup, &config))?))
+        self.xdp.check(&config)?;
+        self.xdp.add_to(match self.socket_lb.clone() {
+            Some(cgroup) => {
+                driver.datapath(Successor::open(move || options.open(&cgroup, &config))?)
+            }
+            None => remove(&config).map(|_| driver)?,
+        })
     }
 
     fn open(&self, cgroup: &Path, config: &Config) -> Result<SocketLb, nftsvc_bpf::Error> {
@@ -68,39 +84,47 @@ pub fn remove(config: &Config) -> Result<bool> {
     Ok(nftsvc_bpf::remove(config)?)
 }
 
-/// Writes a dataplane's changes to the kernel, and to the programs if they are wanted.
-pub struct Writer(Option<SocketLb>);
+/// Writes a dataplane's changes to the kernel, and to the programs that are wanted.
+pub struct Writer(Option<SocketLb>, Option<DirectReturn>);
 
 impl Writer {
     pub fn commit(&mut self, dataplane: &mut Dataplane) -> Result<Report, nftsvc::Error> {
-        match &mut self.0 {
-            Some(socket_lb) => socket_lb.commit(dataplane),
-            None => dataplane.commit(),
-        }
+        let sockets = self.0.iter_mut().map(|it| it as &mut dyn Datapath);
+        let both = sockets.chain(self.1.iter_mut().map(|it| it as _));
+        dataplane.commit_beside(&mut Vec::from_iter(both))
     }
 
     /// For commands without a log, where the library's own warning goes unheard.
-    pub fn warn_if_full(&self) {
+    pub fn warn_of_gaps(&self, dataplane: &Dataplane) {
         if let Some(left_out @ 1..) = self.0.as_ref().map(SocketLb::left_out) {
             let frontends = count(left_out, "frontend");
             output::warning(format_args!(
                 "the BPF map is full: {frontends} left to nftables"
             ));
         }
+        if self.1.is_some() {
+            crate::xdp::warn_of_gaps(dataplane);
+        }
     }
 }
 
 /// What the programs in the kernel do, if there are any.
 #[derive(Default)]
-pub struct Balanced(Option<Status>);
+pub struct Balanced {
+    sockets: Option<Status>,
+    pub xdp: Forwarding,
+}
 
 impl Balanced {
     pub fn read(config: &Config) -> Result<Self> {
-        Ok(Self(nftsvc_bpf::status(config)?))
+        Ok(Self {
+            sockets: nftsvc_bpf::status(config)?,
+            xdp: Forwarding::read(config)?,
+        })
     }
 
     pub fn summary(&self) -> Option<String> {
-        let status = self.0.as_ref()?;
+        let status = self.sockets.as_ref()?;
         if status.has_lapsed() {
             return Some("socket balancing: lapsed, so nftables serves every socket".into());
         }
@@ -119,7 +143,7 @@ impl Balanced {
     }
 
     pub fn json(&self) -> Value {
-        let Some(status) = &self.0 else {
+        let Some(status) = &self.sockets else {
             return Value::Null;
         };
         let mut fields = json!({
@@ -138,7 +162,7 @@ impl Balanced {
     }
 
     fn at_work(&self) -> Option<&Status> {
-        self.0.as_ref().filter(|status| !status.is_confined())
+        self.sockets.as_ref().filter(|status| !status.is_confined())
     }
 
     /// In words and as JSON, how the programs take a connection before it makes the packet.

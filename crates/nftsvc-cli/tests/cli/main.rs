@@ -17,3 +17,5 @@ mod sharing;
 mod signals;
 #[cfg(feature = "socket-lb")]
 mod socket_lb;
+#[cfg(feature = "socket-lb")]
+mod xdp;

@@ -111,7 +111,7 @@ impl Dataplane {
     }
 }
 
-impl<D: Datapath + ?Sized> Datapath for Vec<Box<D>> {
+impl<D: std::ops::DerefMut<Target: Datapath>> Datapath for Vec<D> {
     fn prepare(&mut self, config: &Config) {
         self.iter_mut().for_each(|it| it.prepare(config));
     }

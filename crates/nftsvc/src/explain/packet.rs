@@ -87,6 +87,11 @@ impl Packet {
         self.source_port
     }
 
+    /// The interface that it arrives on, if one was given.
+    pub fn get_interface(&self) -> Option<&str> {
+        self.interface.as_deref()
+    }
+
     /// Where it is sent to.
     pub fn destination(&self) -> SocketAddr {
         (self.destination.ip, self.destination.port).into()
