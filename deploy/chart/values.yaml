@@ -26,6 +26,12 @@ socketLB:
   # Where the nodes have cgroup v2.
   cgroup: /sys/fs/cgroup
 
+# Direct return: see docs/direct-return.md.
+xdp:
+  # The nodes' interfaces to each other and to the clients, such as [eth0].
+  interfaces: []
+  generic: false
+
 # Where the probes find the configuration's healthzBindAddress.
 health:
   host: 127.0.0.1

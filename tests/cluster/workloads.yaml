@@ -64,6 +64,19 @@ spec:
     - {name: tcp, port: 80, targetPort: 8080, nodePort: 30081}
     - {name: udp, protocol: UDP, port: 80, targetPort: 8080, nodePort: 30081}
 ---
+# The test routes these addresses to a node that lacks the pod.
+apiVersion: v1
+kind: Service
+metadata: {name: direct, annotations: {nftsvc/forwarding: direct}}
+spec:
+  externalIPs: [192.0.2.80, "fd00:80::80"]
+  externalTrafficPolicy: Local
+  ipFamilyPolicy: RequireDualStack
+  selector: {app: east}
+  ports:
+    - {name: tcp, port: 80, targetPort: 8080}
+    - {name: udp, protocol: UDP, port: 80, targetPort: 8080}
+---
 # The test moves its endpoint between east and west, to see whose rules decide.
 apiVersion: v1
 kind: Service

@@ -4,6 +4,11 @@
 {{- if and (or $socketLB.pods $socketLB.localhost) (not $socketLB.enabled) }}
 {{- fail "socketLB.pods and socketLB.localhost need socketLB.enabled" }}
 {{- end }}
+{{- $xdp := .Values.xdp | default dict }}
+{{- if and $xdp.generic (not $xdp.interfaces) }}
+{{- fail "xdp.generic needs xdp.interfaces" }}
+{{- end }}
+{{- $bpf := or $socketLB.enabled $xdp.interfaces }}
 {{- $healthPort := regexFind ":[0-9]+$" (toString (get (.Values.config | default dict) "healthzBindAddress")) }}
 {{- if and $healthPort (ne $healthPort (printf ":%d" (int .Values.health.port))) }}
 {{- fail "health.port must be the port of config.healthzBindAddress, or the probes would restart every daemon" }}
@@ -84,6 +89,12 @@ spec:
             - --socket-lb-localhost
             {{- end }}
             {{- end }}
+            {{- range $xdp.interfaces }}
+            - {{ printf "--xdp=%s" . | quote }}
+            {{- end }}
+            {{- if $xdp.generic }}
+            - --xdp-generic
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -112,8 +123,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN{{ if $socketLB.enabled }}, BPF{{ end }}{{ if $socketLB.pods }}, NET_BROADCAST{{ end }}]
-            {{- if $socketLB.enabled }}
+              add: [NET_ADMIN{{ if $bpf }}, BPF{{ end }}{{ if $xdp.interfaces }}, PERFMON{{ end }}{{ if $socketLB.pods }}, NET_BROADCAST{{ end }}]
+            {{- if $bpf }}
             # The runtimes' default profiles forbid writing to /sys/fs/bpf.
             appArmorProfile:
               type: Unconfined
@@ -125,9 +136,11 @@ spec:
           volumeMounts:
             - name: config
               mountPath: /var/lib/kube-proxy
-            {{- if $socketLB.enabled }}
+            {{- if $bpf }}
             - name: bpf
               mountPath: /sys/fs/bpf
+            {{- end }}
+            {{- if $socketLB.enabled }}
             - name: cgroup
               mountPath: /host/cgroup
               readOnly: true
@@ -136,11 +149,13 @@ spec:
         - name: config
           configMap:
             name: {{ if .Values.config }}nftsvc{{ else }}{{ .Values.configMap.name }}{{ end }}
-        {{- if $socketLB.enabled }}
+        {{- if $bpf }}
         - name: bpf
           hostPath:
             path: /sys/fs/bpf
             type: Directory
+        {{- end }}
+        {{- if $socketLB.enabled }}
         - name: cgroup
           hostPath:
             path: {{ $socketLB.cgroup }}

@@ -10,6 +10,7 @@ DNS = "10.96.0.10"
 WEB = pair("10.96.0.80", "fd00:96::80")
 EAST = pair("10.96.0.81", "fd00:96::81")
 MOVING = pair("10.96.0.82", "fd00:96::82")
+DIRECT = pair("192.0.2.80", "fd00:80::80")
 WEB_NODE_PORT, EAST_NODE_PORT, EAST_HEALTH_PORT = 30080, 30081, 30999
 
 

@@ -16,8 +16,8 @@ from netlab.addresses import API_ADDRESS, CLUSTER_CIDR, FAMILIES
 from netlab.api import PORT
 
 from . import CHECKOUT
-from .addresses import EAST, EAST_NODE_PORT, OUTSIDE
-from .client import Client
+from .addresses import DIRECT, EAST, EAST_NODE_PORT, OUTSIDE
+from .client import Client, exchange
 from .images import NEXT_IMAGE
 from .node import Node
 from .operator import Operator
@@ -96,6 +96,31 @@ async def _failed_startup_probes(operator: Operator) -> bool:
         "GET", f"/api/v1/events?fieldSelector=involvedObject.uid={newest['metadata']['uid']}"
     )
     return any("not in place yet" in event["message"] and event["count"] >= 5 for event in events["items"])
+
+
+async def direct_return_reaches_another_node_and_outlasts_a_restart(operator: Operator) -> None:
+    cluster, outside, (_, second, third) = operator.cluster, operator.load.outside, operator.nodes
+
+    def announce(node: Node) -> None:
+        cluster.outside.ip(f"route replace {DIRECT[family]} via {node.addresses[family]}" for family in FAMILIES)
+
+    before = await cluster.containers("nftsvc")
+    operator.set_values(xdp={"interfaces": ["eth0"]}, maxSurge="100%")
+    await operator.follow("install")
+    await _has_rolled(operator, before)
+    announce(second)
+    for family in FAMILIES:
+        await eventually(partial(outside.peek, DIRECT[family]), "east")
+        assert await outside.ask(DIRECT[family], 80, "udp") == ("east", OUTSIDE[family])
+    with await outside.connect(DIRECT[4], 80) as v4, await outside.connect(DIRECT[6], 80) as v6:
+        before = await cluster.containers("nftsvc")
+        await operator.follow("restart")
+        await _has_rolled(operator, before)
+        for node in (second, third):
+            announce(node)
+            assert [await exchange(v4), await exchange(v6)] == [f"east {OUTSIDE[it]}".encode() for it in FAMILIES]
+    _, metrics = await operator.load.hosts[2].get("127.0.0.1", 10249, "/metrics")
+    assert re.search(rf'nftsvc_direct_packets_total{{action="forwarded",frontend="{DIRECT[4]}:80/tcp"}} [1-9]', metrics)
 
 
 async def an_upgrade_turns_on_socket_balancing(operator: Operator) -> None:
@@ -251,6 +276,7 @@ STEPS = [
     kubeadm_leaves_the_install_alone,
     a_plugin_that_starts_later_still_comes_second,
     a_wrong_api_server_stops_the_rollout_at_the_first_node,
+    direct_return_reaches_another_node_and_outlasts_a_restart,
     an_upgrade_turns_on_socket_balancing,
     an_edit_of_the_configmap_waits_for_a_restart,
     socket_programs_lapse_when_the_next_pod_lacks_their_mounts,
