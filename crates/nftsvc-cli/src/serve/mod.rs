@@ -68,7 +68,9 @@ impl Serve {
         process::raise_file_limit();
         process::abort_on_panic();
         let config = self.config()?;
-        let options = Dataplane::options().rebuild(self.rebuild);
+        let options = Dataplane::options()
+            .rebuild(self.rebuild)
+            .end_sctp_associations(true);
         let mut dataplane = options.open(config.clone()).map_err(with_remedy)?;
 
         let runtime = process::runtime()?;

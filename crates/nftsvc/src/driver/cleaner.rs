@@ -13,6 +13,8 @@ pub(super) type Observer = Arc<dyn Fn(&Cleaned, Duration) + Send + Sync>;
 pub(super) struct Cleaner {
     pub observer: Option<Observer>,
     thread: Option<(mpsc::Sender<FlowCleanup>, JoinHandle<()>)>,
+    /// Dropping it ends the pauses between jobs.
+    leisure: Option<mpsc::Sender<()>>,
 }
 
 impl Cleaner {
@@ -23,8 +25,10 @@ impl Cleaner {
         }
         if self.thread.as_ref().is_none_or(|it| it.1.is_finished()) {
             let ((sender, jobs), observer) = (mpsc::channel(), self.observer.clone());
+            let (leisure, hurry) = mpsc::channel();
+            self.leisure = Some(leisure);
             let thread = thread::Builder::new().name("flows".into());
-            match thread.spawn(move || work(&jobs, observer)) {
+            match thread.spawn(move || work(&jobs, &hurry, observer)) {
                 Ok(thread) => self.thread = Some((sender, thread)),
                 // A commit that waits is better than a flow that stays.
                 Err(_) => return run(job, self.observer.as_ref()),
@@ -38,15 +42,20 @@ impl Cleaner {
     /// Waits for the jobs so far.
     pub fn finish(&mut self) {
         if let Some((sender, thread)) = self.thread.take() {
-            drop(sender);
+            drop((sender, self.leisure.take()));
             _ = thread.join();
         }
     }
 }
 
 /// Each job does the work of all before it.
-fn work(jobs: &mpsc::Receiver<FlowCleanup>, observer: Option<Observer>) {
+fn work(
+    jobs: &mpsc::Receiver<FlowCleanup>,
+    hurry: &mpsc::Receiver<()>,
+    observer: Option<Observer>,
+) {
     while let Ok(job) = jobs.recv() {
+        _ = hurry.recv_timeout(job.pause());
         run(jobs.try_iter().last().unwrap_or(job), observer.as_ref());
     }
 }
@@ -57,7 +66,7 @@ fn run(job: FlowCleanup, observer: Option<&Observer>) {
         (Ok(cleaned), Some(observer)) => observer(&cleaned, start.elapsed()),
         (Ok(_), None) => {}
         (Err(error), _) => tracing::error!(
-            "stale UDP flows are left until the next sync: {}",
+            "stale flows are left until the next sync: {}",
             with_causes(&error)
         ),
     }
