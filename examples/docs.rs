@@ -9,6 +9,10 @@ mod readme {}
 mod embedding {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/editor.md")]
+mod editor {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/explain.md")]
 mod explain {}
 

@@ -2,7 +2,7 @@ use std::fmt;
 
 use nftwire::{Operation, TableId, Transaction};
 
-use crate::model::{ConfigError, Protocol};
+use crate::model::{ConfigError, Problem, ProblemKind, Protocol};
 
 /// Why a call of the dataplane failed. The kernel is never left with part of a commit.
 ///
@@ -31,6 +31,12 @@ pub enum ErrorKind {
     Unsupported,
     /// The kernel refused for another reason.
     Kernel,
+    /// Another Service has a frontend that an [`Editor`](crate::Editor) was asked for.
+    Conflict,
+    /// An editor was given a Service with something invalid in it.
+    InvalidService,
+    /// An editor's settings are not the table's. See [`Editor::take_over`](crate::Editor::take_over).
+    OtherSettings,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +47,14 @@ pub(crate) enum Cause {
     Kernel(nftwire::Error),
     #[error(transparent)]
     Table(Unreadable),
+    #[error(transparent)]
+    Service(Problem),
+    #[error("another editor has committed first")]
+    Overtaken,
+    #[error("table {0} was written with other settings: {1}")]
+    OtherSettings(TableId, String),
+    #[error("table {0} was written by {1}, and {2} cannot share it")]
+    OtherKind(TableId, &'static str, &'static str),
     #[error("cannot {0}: another program keeps changing the ruleset: gave up after {1} tries")]
     CompetingWriter(&'static str, usize),
     #[error("Service {0:?} with port {2}/{1} is not among those given to the dataplane")]
@@ -78,6 +92,11 @@ impl Error {
             Cause::Config(_) => ErrorKind::Config,
             Cause::Table(Unreadable::ForeignTable(..)) => ErrorKind::ForeignTable,
             Cause::Table(Unreadable::NewerLayout(..)) => ErrorKind::NewerLayout,
+            Cause::Service(it) if it.kind() == ProblemKind::Conflict => ErrorKind::Conflict,
+            Cause::Service(_) => ErrorKind::InvalidService,
+            Cause::Overtaken => ErrorKind::CompetingWriter,
+            Cause::OtherSettings(..) => ErrorKind::OtherSettings,
+            Cause::OtherKind(..) => ErrorKind::ForeignTable,
             Cause::CompetingWriter(..) => ErrorKind::CompetingWriter,
             Cause::UnknownPort(..) => ErrorKind::UnknownPort,
             Cause::Kernel(_) | Cause::Descriptor(_) => match self.kernel_kind() {

@@ -61,7 +61,7 @@ pub use ipnet::IpNet;
 pub use nftwire::{self, IpVersion};
 
 pub use compiler::{Compiled, compile};
-pub use dataplane::{Dataplane, Options, Report, Timings};
+pub use dataplane::{Dataplane, Editor, Options, Report, Timings};
 pub use error::{Error, ErrorKind};
 pub use flows::{Cleaned, FlowCleanup};
 pub use model::{

@@ -124,6 +124,9 @@ impl Dataplane {
         let start = clock();
         let settings = self.compiler.settings.clone();
         self.kernel.refresh(&settings.config, &may_replace)?;
+        if !(is_first && self.rebuild) {
+            super::edit::refuse_edited(self.kernel.snapshot())?;
+        }
         let is_full = self.kernel.snapshot().is_some();
         let mut guests = Transaction::new();
         (self.guests).stage(&mut self.kernel.connection, is_full, &mut guests)?;

@@ -3,6 +3,8 @@
 mod alarm;
 mod api;
 mod commit;
+mod edit;
+mod editor;
 mod guests;
 mod kernel;
 mod look;
@@ -12,8 +14,10 @@ mod report;
 #[cfg(test)]
 #[path = "../../tests/unit/commit.rs"]
 mod tests;
+mod turns;
 
 pub use api::Dataplane;
+pub use editor::Editor;
 pub(crate) use kernel::read_tables;
 pub use options::Options;
 pub use report::{Report, Timings};

@@ -46,6 +46,16 @@ impl Ranges {
         Ok(Self::of(table))
     }
 
+    /// Those that have a port in common with this range.
+    pub fn overlapping(&self, to: Destination) -> impl Iterator<Item = Destination> {
+        let (port, last) = (to.last, u16::MAX);
+        let earlier = self.0.range(..=Destination { port, last, ..to }).rev();
+        let meets = move |it: &Destination| {
+            (it.ip, it.protocol) == (to.ip, to.protocol) && it.last >= to.port
+        };
+        earlier.copied().take_while(meets)
+    }
+
     /// The destination that a key of this tier belongs to, and which piece of it that is.
     pub fn find(&self, tier: Tier, key: Key) -> Option<(Destination, Piece)> {
         let first = destination(key)?;

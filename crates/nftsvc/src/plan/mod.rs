@@ -7,6 +7,7 @@ mod direct;
 mod edits;
 mod invalid;
 mod masquerade;
+mod newcomer;
 mod planner;
 mod pool;
 mod pools;
@@ -25,6 +26,7 @@ pub use direct::Direct;
 pub use route::{Feature, Route};
 
 pub(crate) use masquerade::{Client, Masquerading, OwnSource};
+pub(crate) use newcomer::Newcomer;
 pub(crate) use planner::{Inputs, Notes, Planner};
 pub(crate) use pool::{Affinity, Choice, Hashing, Pool};
 pub(crate) use route::{Routes, Terms};

@@ -4,6 +4,7 @@ mod affinity;
 mod changes;
 mod coexistence;
 mod driver;
+mod editor;
 mod edits;
 mod explain;
 mod faults;

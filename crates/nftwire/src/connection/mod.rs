@@ -4,6 +4,7 @@ mod backend;
 mod census;
 mod explain;
 mod kernel;
+mod keys;
 mod monitor;
 mod names;
 mod read;

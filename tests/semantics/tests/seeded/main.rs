@@ -1,5 +1,6 @@
 //! The fuzz targets on fixed seeds, and with the real kernel in place of our models of it.
 
+mod editor;
 mod histories;
 mod interpreter;
 mod netlink;
