@@ -4,7 +4,10 @@
 # Kubernetes servers into ~/.cache/nftsvc, unless K8S_BIN names a folder that has them. cargo-deny,
 # cargo-semver-checks, what compiles the eBPF programs and what the cluster stage runs go there too.
 
-DEBIAN_PACKAGES=(build-essential ca-certificates conntrack curl golang-go iproute2 iptables nftables python3-venv)
+DEBIAN_PACKAGES=(
+    build-essential ca-certificates conntrack containernetworking-plugins curl golang-go iproute2 iptables nftables
+    python3-venv
+)
 PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0)
 KUBERNETES=(etcd kubernetes-server=1.34.3 kubernetes-node=1.34.3)
 CLUSTER_TOOLS=(kubernetes-client=1.34.3 kubernetes-helm=4.2.0 coredns=1.8.4 buildah=1.43.0)

@@ -22,7 +22,7 @@ sandbox_image = "{pause}"
 restrict_oom_score_adj = true
 disable_cgroup = true
 disable_apparmor = true
-cni = {{bin_dir = "{runtime}/usr/lib/cni", conf_dir = "{home}/cni"}}
+cni = {{bin_dir = "{home}/plugins", conf_dir = "{home}/cni"}}
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options = {{BinaryName = "{source}/guarded-runc"}}
@@ -85,11 +85,15 @@ class Node:
             "ranges": [[{"subnet": network}] for network in addresses.pods(self.number).values()],
             "routes": [{"dst": "0.0.0.0/0"}, {"dst": "::/0"}],
         }
-        network = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": ipam}]}
+        plugins = [{"type": "ptp", "ipam": ipam}, {"type": "nftsvc-portmap", "capabilities": {"portMappings": True}}]
+        network = {"cniVersion": "1.0.0", "name": "lab", "plugins": plugins}
         (self.home / "cni").mkdir(parents=True)
+        (self.home / "plugins").mkdir()
+        for plugin in [*Path(os.environ["RUNTIME_ROOT"], "usr/lib/cni").iterdir(), Path(os.environ["NFTSVC_PORTMAP"])]:
+            (self.home / "plugins" / plugin.name).symlink_to(plugin)
         (self.home / "cni/lab.conflist").write_text(json.dumps(network))
         (self.home / "kubelet.json").write_text(json.dumps(_KUBELET))
-        containerd = _CONTAINERD.format(pause=PAUSE, runtime=os.environ["RUNTIME_ROOT"], home=self.home, source=SOURCE)
+        containerd = _CONTAINERD.format(pause=PAUSE, home=self.home, source=SOURCE)
         (self.home / "containerd.toml").write_text(containerd)
 
         join = ["sh", "-c", 'echo 0 >"$0/cgroup.procs" && exec "$@"', str(self._cgroup)]

@@ -18,6 +18,7 @@ from netlab.api import PORT
 from . import CHECKOUT
 from .addresses import DIRECT, EAST, EAST_NODE_PORT, OUTSIDE
 from .client import Client, exchange
+from .host_ports import host_ports_work_beside_the_daemon
 from .images import NEXT_IMAGE
 from .node import Node
 from .operator import Operator
@@ -273,6 +274,7 @@ STEPS = [
     kube_proxy_alone,
     a_trial_takes_one_node_and_restarts_no_other,
     the_chart_takes_over_every_node,
+    host_ports_work_beside_the_daemon,
     kubeadm_leaves_the_install_alone,
     a_plugin_that_starts_later_still_comes_second,
     a_wrong_api_server_stops_the_rollout_at_the_first_node,
