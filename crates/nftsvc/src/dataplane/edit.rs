@@ -67,7 +67,7 @@ impl Edit<'_> {
             }
         }
         let found = parts.iter().filter(|it| it.found.ours().is_some());
-        let written = found.map(|it| Written::found_in_part(it.version, &it.found));
+        let written = found.map(|it| Written::found(it.version, &it.found));
         let commit = self.finish(change, notes, written.collect(), transaction);
         Ok(Some(commit))
     }

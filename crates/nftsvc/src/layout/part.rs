@@ -110,16 +110,17 @@ impl Part {
         transaction: &mut Transaction,
     ) -> Result<bool> {
         let (version, service) = (self.version, change.service());
-        let mut new = Route::of_version(change.after(), version).peekable();
+        let has_routes = Route::of_version(change.after(), version).next().is_some();
         let Found::Ours(table, was) = &self.found else {
-            return Ok(new.peek().is_none());
+            return Ok(!has_routes);
         };
-        if new.peek().is_some() && !readiness::is_ready(table, config, version, new) {
+        let placement = was.next(was, std::slice::from_ref(change), version);
+        let new = (change.after(), &placement);
+        if has_routes && !readiness::is_ready(table, config, version, new) {
             return Ok(false);
         }
 
         let empty = blank(table);
-        let placement = was.next(was, std::slice::from_ref(change), version);
         let (mut after, shared) = fragment(&empty, version, change.after(), &placement);
         let (had, has) = (index::read_places(table, service), index::places(&after));
         // A map of seats comes with its first element.

@@ -2,39 +2,25 @@
 
 use nftwire::{AnySet, Chain, IpVersion, Table};
 
-use super::address_map::AddressMap;
-use super::affinity::SeatMap;
-use super::keys::Lookup;
-use super::shape::{Optional, Shape, Usage};
+use super::affinity::{SeatMap, Side};
+use super::shape::{Shape, Usage};
 use super::skeleton::skeleton;
 use crate::model::Config;
 use crate::plan::Route;
 
-/// Whether the table has every set and rule that it would have with these routes alone.
-pub(super) fn is_ready<'a>(
-    table: &Table,
-    config: &Config,
-    version: IpVersion,
-    routes: impl Iterator<Item = &'a Route> + Clone,
-) -> bool {
-    let usage = Usage::default().next(routes.clone().map(|route| (route, None, 1)));
-    let mut shape = usage.totals.shape(&Shape::of(table, version));
-    // All other options only add rules, but this one also replaces one.
-    if let AddressMap::ByAddress(map) = AddressMap::sources(Lookup::of_ports(version)[0])
-        && table.get(&map).is_some()
-    {
-        shape.optional.insert(Optional::SourceAddresses);
-    }
+/// Whether the table has every set and rule of its own shape, widened by what a Service needs.
+pub(super) fn is_ready(table: &Table, config: &Config, version: IpVersion, new: Side<'_>) -> bool {
+    let steps = Route::of_version(new.0, version).map(|route| (route, None, 1));
+    let mut present = Shape::of(table, version);
+    let mut shape = Usage::default().next(steps).totals.shape(&present);
+    shape.optional.append(&mut present.optional);
     let mut needed = skeleton(config, version, &shape);
-    for map in routes.filter_map(SeatMap::of) {
-        if table.set(map.name()).is_some() {
-            map.declare(&mut needed, version);
-        }
-    }
+    let maps = SeatMap::all(version, new).filter(|it| table.set(it.name()).is_some());
+    maps.for_each(|it| it.declare(&mut needed, version));
     covers(table, &needed)
 }
 
-/// Whether a table has all these sets and rules. Other Services may need more between them.
+/// Whether a table has all these sets and rules. It may have more between them.
 fn covers(table: &Table, needed: &Table) -> bool {
     let has_set = |set: &AnySet| {
         let is_alike = |it: &AnySet| {

@@ -7,12 +7,11 @@ use nftwire::{IpVersion, Table, Transaction};
 use super::affinity::{self, SeatMap, Side};
 use super::departed::{Departed, replace};
 use super::elements::{Placed, put_edit, put_last_affinity_id, put_shared};
-use super::keys::Lookup;
 use super::moves::Moves;
 use super::names::NAMES;
 use super::placement::Placement;
 use super::read::Found;
-use super::shape::{Optional, Shape, Shared, Usage};
+use super::shape::{Shape, Shared, Usage};
 use super::skeleton::{empty_sets, skeleton};
 use super::tier::Tier;
 use crate::model::{Config, FrontendKind, Masquerade};
@@ -53,17 +52,6 @@ impl Written {
             skeleton: None,
             fragments: Mutex::default(),
         }
-    }
-
-    /// The same for a table whose shape stays, and so keeps the sets of its tiers.
-    pub fn found_in_part(version: IpVersion, found: &Found) -> Self {
-        let has_sets = |it: &Lookup| {
-            (found.ours()).is_some_and(|table| table.get(&it.tier.sets().frontends).is_some())
-        };
-        let mut written = Self::found(version, found);
-        let lookups = Lookup::all(version).filter(has_sets);
-        written.shape.optional.extend(lookups.map(Optional::Lookup));
-        written
     }
 
     pub(super) fn placement(&self) -> &Placement {
