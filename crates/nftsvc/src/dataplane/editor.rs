@@ -158,11 +158,14 @@ impl Editor {
             is_dry_run,
         };
         // Before the commit, so that an error means that nothing has changed.
-        let flows = Flows::new(self.connection.sibling()?);
+        let flows = Flows::new(self.connection.sibling()?, false);
         let config = &self.settings.config;
         let mut commit = in_turn(&mut self.connection, config, |turn| edit.attempt(turn))?;
         self.takes_over &= is_dry_run;
-        let has_work = !is_dry_run && flows.record(flows.ledger_for(&commit), &mut commit);
+        // The records of former endpoints that this queues are not sent: no editor would read them.
+        let sent = std::mem::take(&mut commit.transaction);
+        let has_work = !is_dry_run && flows.enter(&mut commit, None).confirm(&mut commit);
+        commit.transaction = sent;
         Ok(Report {
             commit,
             flows: has_work.then_some(flows),

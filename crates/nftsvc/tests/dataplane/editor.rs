@@ -240,7 +240,7 @@ fn the_flows_of_a_udp_port_follow_its_owner() {
     }
     assert_eq!(clean(put(dns("first", 2)).unwrap()), 0);
     assert_eq!(clean(remove("first")), 1);
-    assert!(put(plain(2, [1])).unwrap().into_flow_cleanup().is_empty());
+    assert!(remove("first").into_flow_cleanup().is_empty());
 }
 
 #[test]
