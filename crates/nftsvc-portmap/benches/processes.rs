@@ -1,5 +1,5 @@
-//! What a runtime waits for: whole processes of this plugin and of the reference, among containers
-//! with one mapping each. It needs root, and works in network namespaces of its own.
+//! What a runtime waits for: whole processes of this plugin and of the reference, for a container
+//! with one mapping among many. It needs root, and works in network namespaces of its own.
 
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/plugin/runtime.rs"]
@@ -9,10 +9,9 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use runtime::{OURS, REFERENCE, answer, command, mapping, network};
-use serde_json::json;
 use testkit::{Namespace, ip, try_run};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 11;
 const FIRST_PORT: u16 = 20_000;
 const STEPS: [(&str, &str); 4] = [
     ("ADD", "tcp"),
@@ -25,8 +24,9 @@ fn address(container: u16) -> Ipv4Addr {
     (0x0a58_0100 + u32::from(container)).into()
 }
 
-fn time(plugin: &str, operation: &str, container: u16, protocol: &str) -> Duration {
-    let mappings = json!([mapping(protocol, "", FIRST_PORT + container, 80)]);
+fn time(plugin: &str, operation: &str, container: u16, protocol: &str, ports: u16) -> Duration {
+    let ports = (0..ports).map(|it| FIRST_PORT + container + it);
+    let mappings = ports.map(|it| mapping(protocol, "", it, 80)).collect();
     let mut network = network(&[&format!("{}/16", address(container))], mappings);
     network["cniVersion"] = "1.0.0".into();
     network["prevResult"]["cniVersion"] = "1.0.0".into();
@@ -36,14 +36,17 @@ fn time(plugin: &str, operation: &str, container: u16, protocol: &str) -> Durati
     start.elapsed()
 }
 
-fn host(plugin: &str, containers: u16) -> Namespace {
+fn host(plugin: &str, mappings: u16) -> Namespace {
     let host = Namespace::create();
     host.run(|| {
         ip("link add cni0 up type bridge\naddress add 10.88.0.1/16 dev cni0");
-        time(plugin, "ADD", 0, "tcp");
-        match plugin {
-            OURS => (1..containers).for_each(|it| _ = time(OURS, "ADD", it, "tcp")),
-            _ => copy_first_container(containers),
+        if plugin == OURS {
+            for first in (0..mappings).step_by(5) {
+                time(OURS, "ADD", first, "tcp", 5);
+            }
+        } else {
+            time(REFERENCE, "ADD", 0, "tcp", 1);
+            copy_first_container(mappings);
         }
     });
     host
@@ -83,13 +86,13 @@ fn main() {
         (REFERENCE, 10),
         (REFERENCE, 1000),
     ];
-    let hosts = cases.map(|(plugin, containers)| host(plugin, containers));
+    let hosts = cases.map(|(plugin, mappings)| host(plugin, mappings));
     let mut times = cases.map(|_| STEPS.map(|_| Vec::new()));
     for _ in 0..ROUNDS {
-        for (((plugin, containers), host), times) in cases.into_iter().zip(&hosts).zip(&mut times) {
+        for (((plugin, mappings), host), times) in cases.into_iter().zip(&hosts).zip(&mut times) {
             for ((operation, protocol), times) in STEPS.into_iter().zip(times) {
-                let container = containers + u16::from(protocol == "udp");
-                times.push(host.run(|| time(plugin, operation, container, protocol)));
+                let container = mappings + u16::from(protocol == "udp");
+                times.push(host.run(|| time(plugin, operation, container, protocol, 1)));
             }
         }
     }
@@ -104,10 +107,10 @@ fn main() {
         "| Plugin | Mappings | ADD, TCP | ADD, UDP | DEL, TCP | DEL, UDP |\n{}|",
         "| --- ".repeat(6)
     );
-    for ((plugin, containers), medians) in cases.into_iter().zip(medians) {
+    for ((plugin, mappings), medians) in cases.into_iter().zip(medians) {
         let cells = String::from_iter(medians.map(|it| format!(" {it:.1} ms |")));
         println!(
-            "| `{}` | {containers} |{cells}",
+            "| `{}` | {mappings} |{cells}",
             plugin.rsplit('/').next().unwrap()
         );
     }

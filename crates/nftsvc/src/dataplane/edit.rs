@@ -170,7 +170,7 @@ fn refusal(found: &Found, other_settings: &[String]) -> Option<Cause> {
     let (table, names) = (found.ours()?, other_settings.join(", "));
     let id = table.id().clone();
     match layout::is_indexed(table) {
-        true => (!names.is_empty()).then(|| Cause::OtherSettings(id, names)),
+        true => (!names.is_empty()).then_some(Cause::OtherSettings(id, names)),
         false => Some(Cause::OtherKind(id, "a dataplane", "an editor")),
     }
 }
