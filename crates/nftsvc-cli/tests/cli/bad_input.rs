@@ -219,6 +219,8 @@ fn a_working_table_is_emptied_only_by_force() {
                 .says("--force");
         }
         on_text("apply", &["--force"], &text).exits(forced);
+        // Only the records of the flow clean-up may still name the endpoint.
+        testkit::nft("flush set ip nftsvc former-endpoints");
         assert!(
             !testkit::nft("list ruleset").contains("10.244.0.1"),
             "{text}"

@@ -87,8 +87,8 @@ fn a_table_that_has_lost_rules_is_called_damaged_until_it_is_applied_again() {
         ),
         (
             "--masquerade=sets",
-            "flush chain ip nftsvc masquerading",
-            "\"masquerading\" has lost",
+            "flush chain ip nftsvc masquerade-frontend",
+            "\"masquerade-frontend\" has lost",
         ),
         (
             "--count-connections",

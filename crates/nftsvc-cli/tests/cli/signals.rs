@@ -12,7 +12,14 @@ fn a_killed_apply_leaves_the_old_tables_or_the_new_and_the_next_converges() {
     let old = [&web()[..], &[service("gone", 11), slice("gone", &[1])]].concat();
     let new = [service("web", 10), slice("web", &[2])];
     let mut kernel = Connection::open().unwrap();
-    let mut tables = || kernel.ruleset().unwrap();
+    // The records of the clean-up tell of earlier trials, and count down.
+    let mut tables = || {
+        let mut tables = kernel.ruleset().unwrap();
+        for table in &mut tables {
+            table.set_mut("former-endpoints").unwrap().retain(|_| false);
+        }
+        tables
+    };
     apply(&old);
     let old_tables = tables();
 
@@ -59,9 +66,7 @@ fn a_killed_apply_leaves_the_old_tables_or_the_new_and_the_next_converges() {
             apply(&new);
             assert!(tables() == new_tables, "{case}");
             assert_eq!(moved.ask(), Pod(2), "{case}");
-            // A Service that was removed leaves no trace in the tables for the next run to go by.
-            let forgotten = is_new && signal == libc::SIGKILL;
-            assert!(forgotten || !gone.is_tracked(), "{case}");
+            assert!(!gone.is_tracked(), "{case}");
         }
         assert_eq!(seen, [true; 2]);
     }

@@ -179,7 +179,9 @@ impl Host {
                 source.ip().to_canonical(),
             ))
         };
-        let arrival = self.servers.iter().filter_map(&mut answer).last();
+        // A request that came too late for its own exchange must not stand in the way of this one.
+        let latest = |server| std::iter::from_fn(|| answer(server)).last();
+        let arrival = self.servers.iter().filter_map(latest).last();
         match sent.and_then(|_| socket.read(&mut [0])) {
             Ok(1) => arrival.unwrap(),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => Fate::Refused,

@@ -144,7 +144,10 @@ impl Dataplane {
         // An owner's changes go without, and cost no more. Only where tables are too large to be
         // compared does it leave one as it starts, for another that starts at the same time.
         let leaves_stamp = !owns_table || is_first && self.kernel.size() > SMALL;
-        let stamps = restamp(&self.kernel.tables[..tables], leaves_stamp, transaction);
+        let stamps = match withdraw {
+            Some(_) => restamp(&self.kernel.tables[..tables], leaves_stamp, transaction),
+            None => Vec::new(),
+        };
         report.timings.read = read - start;
         report.timings.compile = clock() - read;
 

@@ -34,8 +34,10 @@ impl Records {
 
     /// Starts from the tables, if they were read.
     pub fn edit(&self, found: Option<&Snapshot>) -> Edit {
-        let mut next = Self::default();
-        next.expiring = if found.is_some() { 0 } else { self.expiring };
+        let mut next = Self {
+            expiring: if found.is_some() { 0 } else { self.expiring },
+            ..Self::default()
+        };
         for record in found.into_iter().flat_map(former::read) {
             next.expiring += usize::from(record.expires);
             (next.by_frontend.entry(record.frontend).or_default()).push(record);

@@ -261,12 +261,8 @@ fn an_attempt_is_told_from_a_connection_and_is_read_again() {
             .map(|it| it.is_tcp_attempt())
     };
     assert_eq!(now(), Some(true));
-    try_run(
-        "conntrack",
-        &["-U", "-p", "tcp", "--sport", "1", "-u", "SEEN_REPLY"],
-        "",
-    )
-    .unwrap();
+    let answer = "-U -p tcp -s 10.0.0.1 -d 10.0.0.2 --sport 1 --dport 80 -u SEEN_REPLY";
+    try_run("conntrack", &answer.split(' ').collect::<Vec<_>>(), "").unwrap();
     assert_eq!(now(), Some(false));
     assert_eq!((conntrack.delete(&flows).unwrap(), now()), (2, None));
 }

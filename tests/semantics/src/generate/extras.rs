@@ -69,7 +69,7 @@ impl Generator<'_> {
         let pool = self.pick(&[&[[0; 4]][..], &world::BOUND]);
         FrontendSpec {
             kind: FrontendKind::HostPort,
-            at: At::Address(self.address(&pool)),
+            at: At::Address(self.address(pool)),
             policy: self.policy(),
             sources: self.one_in(4).then(|| self.ranges()),
             translation: self.translation(),

@@ -12,12 +12,15 @@ use crate::generate::Generator;
 use crate::meaning::is_valid;
 use crate::packets::Judge;
 
+/// Of the first pool, and of the outside clients' if they have their own.
+type Pools<T> = (Vec<T>, Option<Vec<T>>);
+
 /// All that a route tells, but for its source ranges and its hairpins.
 #[derive(Debug, PartialEq)]
 pub struct View {
     place: (String, Destination, FrontendKind),
-    endpoints: (Vec<SocketAddr>, Option<Vec<SocketAddr>>),
-    shares: (Vec<(SocketAddr, u32)>, Option<Vec<(SocketAddr, u32)>>),
+    endpoints: Pools<SocketAddr>,
+    shares: Pools<(SocketAddr, u32)>,
     translation: SourceTranslation,
     direct: Option<Direct>,
     refuses: bool,

@@ -189,7 +189,8 @@ fn during_a_commit_only_the_sources_that_both_sides_allow_are_forwarded() {
             };
             Vec::from_iter((0..8).filter(passes))
         };
-        let steps: [(Option<&[&str]>, &[u8], &[u8]); 5] = [
+        type Hosts = &'static [u8];
+        let steps: [(Option<&[&str]>, Hosts, Hosts); 5] = [
             (Some(&["198.18.0.0/30"]), &[0, 1, 2, 3], &[0, 1, 2, 3]),
             (
                 Some(&["198.18.0.2/31", "198.18.0.4/31"]),
