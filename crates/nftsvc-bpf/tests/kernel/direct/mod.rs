@@ -4,6 +4,7 @@ mod connections;
 mod fallback;
 mod flood;
 mod frames;
+mod layout;
 mod lifecycle;
 mod rig;
 mod rules;
