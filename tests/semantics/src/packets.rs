@@ -60,7 +60,7 @@ fn try_interpret(tables: &[Table], probe: &Probe) -> Result<Vec<Outcome>, Unknow
         Protocol::Sctp => Proto::SCTP,
         _ => Proto::ICMP,
     };
-    let packet = Packet::new(protocol, probe.source, probe.destination);
+    let packet = Packet::new(protocol, probe.source, probe.destination).link_header([2; 12]);
     let packet = probe
         .interface
         .into_iter()

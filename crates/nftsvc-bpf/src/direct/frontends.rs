@@ -169,10 +169,17 @@ impl Frontends {
                 **old = *new;
             }
         }
+        // Its node may be one that an earlier process knew. A connection loses nothing by staying.
+        let keeps_all =
+            placed.has_unplaced && i32::from(frontend.key.protocol) == libc::IPPROTO_TCP;
         let frontend = Frontend {
             by_source: target.by_source.into(),
             pages: std::array::from_fn(|at| it.pages[at % contents.len()].0),
-            keeping: placed.keeping,
+            keeping: if keeps_all {
+                frontend.keeping
+            } else {
+                placed.keeping
+            },
             taking: placed.taking,
             unreachable: placed.unreachable,
             ..frontend

@@ -86,9 +86,12 @@ impl Hops {
     }
 
     /// A frame that a native program sends to a generic one's interface, or that is too long for it, would
-    /// be lost without a trace.
+    /// be lost without a trace. A virtual interface gives a generic program merged packets of any length.
     pub fn set_interfaces(&mut self, all: &[Link]) {
-        let takes = |exit: &Link, it: &Link| exit.mtu >= it.mtu && exit.is_native >= it.is_native;
+        let takes = |exit: &Link, it: &Link| {
+            let merges = it.is_virtual && !it.is_native;
+            exit == it || !merges && exit.mtu >= it.mtu && exit.is_native >= it.is_native
+        };
         let exits = (all.iter()).filter(|exit| all.iter().all(|it| takes(exit, it)));
         self.exits = exits.cloned().collect();
     }

@@ -30,6 +30,8 @@ pub(super) struct Link {
     pub mtu: u32,
     pub is_tunnel: bool,
     pub is_veth: bool,
+    /// Whether it is a bridge, a VLAN, a veth or the like, and no card.
+    pub is_virtual: bool,
     /// The id of its XDP program.
     pub program: Option<u32>,
     pub is_native: bool,
@@ -68,6 +70,7 @@ impl Link {
             mac: mac.unwrap_or_default(),
             mtu: number(find(attributes, libc::IFLA_MTU)?)?,
             is_tunnel: !is_ethernet || kind.as_deref().is_some_and(|it| TUNNELS.contains(&it)),
+            is_virtual: kind.is_some(),
             is_veth: kind.as_deref() == Some("veth"),
             program: (PROGRAM_IDS.iter()).find_map(|&id| number(nested(libc::IFLA_XDP, id)?)),
             is_native: nested(libc::IFLA_XDP, IFLA_XDP_ATTACHED) == Some(&[XDP_ATTACHED_DRV]),

@@ -28,6 +28,8 @@ pub(super) struct Placed {
     pub keeping: Nodes,
     pub taking: Nodes,
     pub unreachable: [u32; FIRST_NODE as usize],
+    /// Whether some endpoint takes flows, and we have never seen its node.
+    pub has_unplaced: bool,
 }
 
 pub(super) fn key(route: &Route) -> Option<Key> {
@@ -94,7 +96,7 @@ impl Target {
         let (mut keeping, mut taking) = (Nodes::default(), Nodes::default());
         let (mut nodes, mut unreachable) = (Vec::new(), [0; FIRST_NODE as usize]);
         let serves_here = !self.local.is_empty();
-        let mut keeps_here = serves_here;
+        let (mut keeps_here, mut has_unplaced) = (serves_here, false);
         for (endpoint, weight) in self.direct.endpoints() {
             let reach = (!self.is_local(&endpoint)).then(|| hops.reach(endpoint.ip()));
             let (node, last) = reach.map_or((HERE, None), |it| (it.now, it.last));
@@ -106,6 +108,7 @@ impl Target {
                 taking.extend((node >= FIRST_NODE || serves_here).then_some(node));
                 if let NO_ROUTE..FIRST_NODE = node {
                     unreachable[usize::from(node)] += 1;
+                    has_unplaced |= last.is_none();
                 }
             }
         }
@@ -123,6 +126,7 @@ impl Target {
             keeping,
             taking,
             unreachable,
+            has_unplaced,
         }
     }
 }

@@ -49,6 +49,7 @@ impl XdpOptions {
         names.sort_unstable();
         names.dedup();
         findings.extend(names.iter().filter_map(|name| of_path_filter(name)));
+        findings.extend(names.iter().filter_map(|name| of_bridge(name)));
         findings
     }
 }
@@ -73,7 +74,8 @@ fn of_program(status: &Status, routes: &[&Route]) -> Vec<Finding> {
     warn(
         unreachable.collect(),
         "some endpoints get no outside clients through this node, at",
-        "Each endpoint needs a route whose next hop is its own node, on an interface of --xdp",
+        "Each endpoint needs a route whose next hop is its own node, on an interface of --xdp that can \
+         send all that the others receive",
     );
     let left = |reason| {
         let left = routes
@@ -101,6 +103,25 @@ fn of_program(status: &Status, routes: &[&Route]) -> Vec<Finding> {
         )
     }));
     findings
+}
+
+/// `br_netfilter` puts fragments together before the program sees them, and nothing splits them again.
+fn of_bridge(name: &str) -> Option<Finding> {
+    let is_on = |it| {
+        let path = format!("/proc/sys/net/bridge/bridge-nf-call-{it}");
+        std::fs::read_to_string(path).is_ok_and(|it| it.trim() == "1")
+    };
+    let is_bridge = std::path::Path::new("/sys/class/net")
+        .join(name)
+        .join("bridge")
+        .exists();
+    let text = format!(
+        "with br_netfilter, fragmented datagrams that XDP forwards on the bridge {name} are lost"
+    );
+    let remedy =
+        "Give the node's address to a card and not to a bridge, or keep datagrams within the MTU";
+    (is_bridge && (is_on("iptables") || is_on("ip6tables")))
+        .then(|| Finding::warning(CHECK, text, remedy))
 }
 
 /// A packet that another node hands over has the client's address, but may not come the client's way.

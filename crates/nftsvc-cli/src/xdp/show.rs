@@ -92,8 +92,12 @@ impl Forwarding {
         let names = || status.interfaces().map(|it| it.0);
         let passes_by = (packet.get_interface()).is_some_and(|given| names().all(|it| it != given));
         let is_shut_out = found.fate() == Some(Fate::Dropped(explain::Reason::SourceRanges));
+        let rest = match forwarded.shares().any(|it| it.0.is_none()) {
+            true => "Those that are left to this node's rules",
+            false => "None is left to this node's rules. One that were",
+        };
         let text = format!(
-            "direct return: of the new flows that arrive on {}, XDP sends {}",
+            "direct return: of the new flows that arrive on {}, XDP sends {}\n{rest}:",
             list(names().map(OneLine)),
             shares(forwarded)
         );

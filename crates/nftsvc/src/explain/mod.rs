@@ -126,10 +126,15 @@ impl Explainer {
 
     fn run(&self, tables: &[Table], packet: &Packet) -> Result<Explanation, Unknown> {
         let host = (self.addresses.iter().copied()).fold(Host::new(), Host::address);
-        let ways = host.run(tables, &packet.lower(self.is_local(packet.source)))?;
+        let ours = tables.iter().find(|table| self.is_ours(table, packet));
+        let mut lowered = packet.lower(self.is_local(packet.source));
+        if ours.is_some_and(trace::has_direct) {
+            // Our rules then ask whether another node has handed the frame over.
+            lowered = lowered.link_header([0; 12]);
+        }
+        let ways = host.run(tables, &lowered)?;
 
         let to = packet.destination;
-        let ours = tables.iter().find(|table| self.is_ours(table, packet));
         let clues = |step: &Step| {
             let id = step.table();
             let table = ours.filter(|it| (it.name(), it.family()) == (id.name(), id.family()));

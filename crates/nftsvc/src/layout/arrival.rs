@@ -57,12 +57,16 @@ pub(super) fn notes_addresses(shape: &Shape) -> bool {
 
 /// After the translation, no rule can ask whether the original address was the node's. So the
 /// addresses at which host ports are reached are noted before it, and if need be node ports' too.
-pub(super) fn note_address(lookup: Lookup, shape: &Shape) -> Option<Rule> {
+pub(super) fn note_address(lookup: Lookup, config: &Config, shape: &Shape) -> Option<Rule> {
     let (daddr, long_enough) = (lookup.version.daddr(), Duration::from_secs(60));
-    let note = match may_hide(shape) {
+    let mut note = match may_hide(shape) {
         true => Rule::new(),
         false => HOST_PORTS.found(lookup),
     };
+    // It has more addresses than the set has room.
+    if serves_loopback(config, lookup.version) {
+        note = note.when(daddr.ne(LOOPBACK));
+    }
     (lookup.on_node && notes_addresses(shape))
         .then(|| note.update_for(&NAMES.host_port_ips, daddr, long_enough))
 }
@@ -79,7 +83,7 @@ pub(super) fn by_original(
     table: &mut Table,
     name: &str,
     lookups: &[Lookup],
-    shape: &Shape,
+    (config, shape): (&Config, &Shape),
     mut rules_of: impl FnMut(&mut Table, Lookup) -> Vec<Rule>,
 ) -> Vec<Rule> {
     let (mut all, mut last) = (Vec::new(), Vec::new());
@@ -112,6 +116,18 @@ pub(super) fn by_original(
         let list = if may_hide(shape) { &mut last } else { &mut all };
         list.push(at(&NAMES.node_port_ips));
         all.extend(notes_addresses(shape).then(|| at(&NAMES.host_port_ips)));
+        if shape.has(Optional::HostPorts) && serves_loopback(config, lookup.version) {
+            let spared = networks::of_version(&config.left_alone_sorted, lookup.version);
+            let spared = spared
+                .into_iter()
+                .filter(|it| LOOPBACK.contains(it) || it.contains(&LOOPBACK));
+            let loopback = Rule::new().when(daddr().eq(LOOPBACK));
+            all.push(
+                spared
+                    .fold(loopback, |rule, it| rule.when(daddr().ne(it)))
+                    .jump(&chain),
+            );
+        }
     }
     all.append(&mut last);
     all

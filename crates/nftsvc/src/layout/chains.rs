@@ -3,7 +3,7 @@
 //! A commit can fall between any two lookups of one packet, so their order matters.
 
 use nftwire::prelude::*;
-use nftwire::{ChainId, Reject};
+use nftwire::{Base, ChainId, Reject};
 
 use super::arrival::{self, to_frontend};
 use super::keys::{Lookup, add_chain, for_protocol};
@@ -16,6 +16,9 @@ use super::terms::{self, EXTERNAL, LOCAL_POLICY, NO_ENDPOINTS, OWN_ENDPOINT, OWN
 use super::view::View;
 use crate::model::{Config, Masquerade, Protocol, UNASSIGNED_PRIORITY};
 use crate::plan::Masquerading;
+
+/// How the source MAC address begins of a frame that another node's direct return has handed over.
+const HANDED_OVER: u32 = u32::from_be_bytes(*b"nft\0");
 
 pub(super) fn add(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
     let guard = terms::add_chains(table, config, version, shape);
@@ -104,7 +107,7 @@ fn add_serving(table: &mut Table, config: &Config, lookup: Lookup, shape: &Shape
     let views = branch(Masquerading::OnlyNode, LOCAL_POLICY.found(lookup), false);
     let views = views.chain([to_view(View::External)]).collect();
     let mut external = Vec::from_iter(terms::check(lookup, shape));
-    external.extend(arrival::note_address(lookup, shape));
+    external.extend(arrival::note_address(lookup, config, shape));
     external.extend(own_source(table, "serve-own-external", views));
     external.push(LOCAL_POLICY.found(lookup).goto(&local));
     external.extend(branch(Masquerading::All, Rule::new(), true));
@@ -158,6 +161,14 @@ fn add_filters(
 
     for hook in [Hook::Input, Hook::Forward, Hook::Output] {
         let mut chain = Chain::filter(format!("filter-{hook}"), hook, config.filter_priority);
+        // What was handed over and not translated would be routed back to the first node, and circle.
+        let stops_loops = hook == Hook::Forward && shape.has(Optional::Direct);
+        let stop_loop = |rule: Rule| {
+            let source = payload::at::<u32>(Base::Link, 6).and(0xffff_ff00);
+            stops_loops.then(|| rule.when(source.eq(HANDED_OVER)).drop())
+        };
+        let invalid = Rule::new().when(ct::STATE.eq(CtState::INVALID));
+        chain.rules_mut().extend(stop_loop(invalid));
         chain.push(Rule::new().when(ct::STATE.ne(CtState::NEW)).accept());
         chain.push(
             Rule::new()
@@ -176,6 +187,7 @@ fn add_filters(
         if hook != Hook::Input {
             chain.push(to_cluster_ip().jump(&other_port));
         }
+        chain.rules_mut().extend(stop_loop(Rule::new()));
         table.add_chain(chain);
     }
 }

@@ -17,6 +17,7 @@ use super::ranges::Ranges;
 use super::shape::Shape;
 use super::terms::{EXTERNAL, LOCAL_POLICY};
 use super::tier::{Piece, Tier};
+use crate::model::Config;
 use crate::model::identity::{escape, unescape};
 use crate::model::{AddrPort, Destination};
 use crate::plan::Route;
@@ -32,12 +33,12 @@ pub(super) fn declare(table: &mut Table, version: IpVersion, tier: Tier) {
     table.add_set(endpoints.comment("New connections by frontend and endpoint"));
 }
 
-pub(super) fn add_chains(table: &mut Table, version: IpVersion, shape: &Shape) {
+pub(super) fn add_chains(table: &mut Table, config: &Config, version: IpVersion, shape: &Shape) {
     let rules = by_original(
         table,
         "count",
         &shape.lookups(version),
-        shape,
+        (config, shape),
         |_, lookup| {
             // A lookup counts the element that it finds.
             let count = |rule: Rule| {

@@ -96,7 +96,7 @@ pub(super) fn add_chains(table: &mut Table, config: &Config, version: IpVersion,
     let hairpin = masquerade(translated.clone().when(hairpin));
     let mut chain = Chain::nat("nat-postrouting", Hook::Postrouting, config.snat_priority);
     *chain.rules_mut() = match config.masquerade {
-        Masquerade::Mark(bit) => vec![on_mark(table, bit, version, shape)],
+        Masquerade::Mark(bit) => vec![on_mark(table, config, bit, version, shape)],
         Masquerade::Sets => second_lookup(table, config, version, shape, &hairpin),
     };
     chain.push(hairpin);
@@ -141,7 +141,7 @@ fn add_masqueraded(
     add_chain(table, lookup.chain("masqueraded"), rules)
 }
 
-fn on_mark(table: &mut Table, bit: u8, version: IpVersion, shape: &Shape) -> Rule {
+fn on_mark(table: &mut Table, config: &Config, bit: u8, version: IpVersion, shape: &Shape) -> Rule {
     // The bit is cleared, or a tunnel's outer packet would inherit it.
     let marked = Rule::new().when(meta::MARK.and(1 << bit).ne(0));
     let marked = marked.set(meta::MARK, meta::MARK.xor(1 << bit));
@@ -149,11 +149,17 @@ fn on_mark(table: &mut Table, bit: u8, version: IpVersion, shape: &Shape) -> Rul
         return masquerade(marked);
     }
     let lookups = shape.lookups(version);
-    let mut rules = by_original(table, "masquerading", &lookups, shape, |table, lookup| {
-        let chain = add_masqueraded(table, lookup, shape, None);
-        let found = lookup.sent_to(&lookup.tier.sets().frontends);
-        found.map(|rule| rule.goto(&chain)).collect()
-    });
+    let mut rules = by_original(
+        table,
+        "masquerading",
+        &lookups,
+        (config, shape),
+        |table, lookup| {
+            let chain = add_masqueraded(table, lookup, shape, None);
+            let found = lookup.sent_to(&lookup.tier.sets().frontends);
+            found.map(|rule| rule.goto(&chain)).collect()
+        },
+    );
     rules.push(masquerade(Rule::new()));
     marked.goto(&add_chain(table, ChainId::new("masquerading"), rules))
 }
@@ -176,7 +182,7 @@ fn second_lookup(
         table,
         "masquerading",
         &shape.lookups(version),
-        shape,
+        (config, shape),
         |table, lookup| {
             // Every way out checks for a departed endpoint, and does so last.
             let checks = [false, true].map(|outside| departed::add_check(table, lookup, outside));

@@ -128,7 +128,7 @@ pub(super) fn skeleton(config: &Config, version: IpVersion, shape: &Shape) -> Ta
     }
     chains::add(&mut table, config, version, shape);
     if config.count_connections {
-        counters::add_chains(&mut table, version, shape);
+        counters::add_chains(&mut table, config, version, shape);
     }
     table
 }

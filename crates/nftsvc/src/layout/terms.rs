@@ -324,31 +324,37 @@ pub(super) fn add_chains(
     let mut lookups = shape.lookups(version);
     let last = lookups.iter().rposition(|&it| may_have_ranges(it, shape));
     lookups.truncate(last.map_or(0, |it| it + 1));
-    let rules = by_original(table, "guard", &lookups, shape, |table, lookup| {
-        let mut rules = Vec::new();
-        if may_have_ranges(lookup, shape) {
-            let allowed = listed(Purpose::Allow, lookup, shape).map(Rule::ret);
-            let all = allowed.chain([Rule::new().drop()]);
-            let ranges = add_chain(table, lookup.chain(SOURCE_RANGES), all);
-            let sets = shape
-                .networks()
-                .filter(|it| (it.0, it.1) == (Purpose::Allow, lookup));
-            let has_ranges = lookup.original_fields().in_set(HAS_RANGES.id(lookup.tier));
-            let protocols = BTreeSet::from_iter(sets.map(|it| it.2)).into_iter();
-            let guarded = protocols.map(|it| for_protocol(it).when(has_ranges.clone()));
-            // Without the lease our ranges are stale, and must not overrule the proxy that took the packet.
-            rules.extend(guarded.map(|rule| while_held(rule, config).jump(&ranges)));
-        }
-        if lookups.last() != Some(&lookup) || lookup.tier != Tier::Port {
-            // The ranges of a wider frontend around it do not count.
-            rules.extend(
-                lookup
-                    .sent_to(&lookup.tier.sets().frontends)
-                    .map(Rule::accept),
-            );
-        }
-        rules
-    });
+    let rules = by_original(
+        table,
+        "guard",
+        &lookups,
+        (config, shape),
+        |table, lookup| {
+            let mut rules = Vec::new();
+            if may_have_ranges(lookup, shape) {
+                let allowed = listed(Purpose::Allow, lookup, shape).map(Rule::ret);
+                let all = allowed.chain([Rule::new().drop()]);
+                let ranges = add_chain(table, lookup.chain(SOURCE_RANGES), all);
+                let sets = shape
+                    .networks()
+                    .filter(|it| (it.0, it.1) == (Purpose::Allow, lookup));
+                let has_ranges = lookup.original_fields().in_set(HAS_RANGES.id(lookup.tier));
+                let protocols = BTreeSet::from_iter(sets.map(|it| it.2)).into_iter();
+                let guarded = protocols.map(|it| for_protocol(it).when(has_ranges.clone()));
+                // Without the lease our ranges are stale, and must not overrule the proxy that took the packet.
+                rules.extend(guarded.map(|rule| while_held(rule, config).jump(&ranges)));
+            }
+            if lookups.last() != Some(&lookup) || lookup.tier != Tier::Port {
+                // The ranges of a wider frontend around it do not count.
+                rules.extend(
+                    lookup
+                        .sent_to(&lookup.tier.sets().frontends)
+                        .map(Rule::accept),
+                );
+            }
+            rules
+        },
+    );
     let idle = rules.is_empty().then(|| Rule::new().accept());
     add_chain(table, ChainId::new("guard"), rules.into_iter().chain(idle))
 }

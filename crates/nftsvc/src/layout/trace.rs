@@ -128,6 +128,10 @@ pub(crate) fn owner_of(
     }
 }
 
+pub(crate) fn has_direct(table: &Table) -> bool {
+    table.get(&NAMES.direct).is_some()
+}
+
 /// Whether this frontend asks for direct forwarding.
 pub(crate) fn is_direct(table: &Table, frontend: Destination) -> bool {
     let found = |map: &nftwire::Map<Key, u32>| map.get(&key(frontend)).is_some();

@@ -15,7 +15,8 @@ pub struct Direct {
 }
 
 impl Direct {
-    /// Every endpoint that keeps its connections, sorted, with its weight: 0 if it takes no new ones.
+    /// Every endpoint whose node keeps its flows, sorted, with its weight: 0 if it takes no new ones.
+    /// For TCP those are all, and for UDP those that would take new ones if there were no better.
     pub fn endpoints(&self) -> impl Iterator<Item = (SocketAddr, u16)> {
         self.endpoints.iter().map(|it| (it.0.into(), it.1))
     }

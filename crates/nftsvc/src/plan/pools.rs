@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nftwire::IpVersion;
 use smallvec::SmallVec;
 
 use super::direct::Direct;
@@ -16,8 +17,8 @@ use super::selection::{self, Endpoints};
 use super::shares;
 use super::sorted::Sorted;
 use crate::model::identity::port_key;
-use crate::model::{Balancing, Endpoint, Location, Node, Policy, Problem, ProblemKind};
-use crate::model::{Readiness, Service};
+use crate::model::{Balancing, Location, Node, Policy, Problem, ProblemKind};
+use crate::model::{Port, Protocol, Readiness, Service};
 
 /// The requests are grouped by port and IP version. The result is sorted by destination.
 pub(super) fn routes(
@@ -105,7 +106,9 @@ pub(super) fn routes(
                 refuses,
                 hairpins: hairpins(first, outside),
                 counted: Box::default(),
-                direct: request.is_direct.then(|| direct(&all, service).into()),
+                direct: request
+                    .is_direct
+                    .then(|| direct(port, version, service).into()),
             };
             if inputs.config.count_connections {
                 let targets = all.iter().map(|it| it.target);
@@ -151,12 +154,18 @@ fn hashing(by: Balancing, count: u32, endpoints: &mut Endpoints<'_>) -> Choice {
     Choice::Hashing(Arc::new(Hashing { by, buckets }))
 }
 
-fn direct(all: &[&Endpoint], service: &Service) -> Direct {
-    let serving = selection::select(all, Policy::Cluster, &Node::new());
-    let serves = |it: &Endpoint| serving.binary_search_by_key(&it.target, |it| it.target);
-    let weighted = |it: &&Endpoint| (it.target, serves(it).map_or(0, |_| it.weight));
+fn direct(port: &Port, version: IpVersion, service: &Service) -> Direct {
+    let mut all = selection::listed(port, version);
+    // Nothing ends a TCP connection while its endpoint is listed. A UDP flow may lose its endpoint
+    // unseen, so it stays with a node only while that could give it another.
+    all.retain(|it| port.protocol == Protocol::Tcp || selection::is_fit(it));
+    let serving = selection::select(&all, Policy::Cluster, &Node::new());
+    let serves = |to| serving.binary_search_by_key(&to, |it| it.target).is_ok();
+    let weighted = all
+        .iter()
+        .map(|it| (it.target, it.weight * u16::from(serves(it.target))));
     Direct {
-        endpoints: all.iter().map(weighted).collect(),
+        endpoints: weighted.collect(),
         hash_buckets: service.hash_buckets,
     }
 }

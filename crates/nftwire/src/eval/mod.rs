@@ -110,6 +110,7 @@ pub struct Packet {
     destination: SocketAddr,
     interface: Option<String>,
     mark: u32,
+    link_header: Vec<u8>,
 }
 
 impl Packet {
@@ -126,6 +127,7 @@ impl Packet {
             destination,
             interface: None,
             mark: 0,
+            link_header: Vec::new(),
         }
     }
 
@@ -140,6 +142,14 @@ impl Packet {
     /// Sets the mark that it starts with.
     pub fn mark(self, mark: u32) -> Self {
         Self { mark, ..self }
+    }
+
+    /// Gives the first bytes of its frame, for rules that read them as [raw payload](crate::payload).
+    pub fn link_header(self, bytes: impl Into<Vec<u8>>) -> Self {
+        Self {
+            link_header: bytes.into(),
+            ..self
+        }
     }
 }
 

@@ -153,12 +153,15 @@ impl<'r, 'a> Reading<'r, 'a> {
     }
 
     fn payload(&self, base: Base, offset: u32, len: u8) -> Result<Value, Stop> {
+        let range = |start: u32| start as usize..(start as usize).saturating_add(len.into());
+        if let (Base::Link, Some(bytes)) = (base, self.site.packet.link_header.get(range(offset))) {
+            return Ok(Value::new(bytes));
+        }
         let destination = self.flow.destination.ip();
         let first = if destination.is_ipv4() { 12 } else { 8 };
         if let (Base::Network, Some(start)) = (base, offset.checked_sub(first)) {
             let addresses = [self.source()?, destination].map(|it| Value::from(it).to_vec());
-            let range = start as usize..(start as usize).saturating_add(len.into());
-            if let Some(bytes) = addresses.concat().get(range) {
+            if let Some(bytes) = addresses.concat().get(range(start)) {
                 return Ok(Value::new(bytes));
             }
         }

@@ -8,6 +8,12 @@ use crate::spec::{ConfigSpec, EndpointSpec, NODE_NAME, PortSpec};
 
 /// Those that are usable, each once.
 pub fn listed(port: &PortSpec, version: IpVersion) -> Vec<&EndpointSpec> {
+    let mut all = even_down(port, version);
+    all.retain(|it| it.readiness != Readiness::Down);
+    all
+}
+
+pub fn even_down(port: &PortSpec, version: IpVersion) -> Vec<&EndpointSpec> {
     let fits = |number: u16| match port.protocol {
         Protocol::Any => number == 0,
         _ => number != 0 && number.checked_add(port.last - port.number).is_some(),
@@ -17,10 +23,19 @@ pub fn listed(port: &PortSpec, version: IpVersion) -> Vec<&EndpointSpec> {
         let ip = it.address.ip();
         IpVersion::of(ip) == version && !ip.is_unspecified() && !ip.is_multicast()
     });
-    all.retain(|it| it.readiness != Readiness::Down && fits(it.address.port()));
+    all.retain(|it| fits(it.address.port()));
     all.sort_by_key(|it| {
         let load = (it.is_backup, Reverse(it.weight));
-        (it.address, it.place, it.readiness, load, it.zones, it.nodes)
+        let is_down = it.readiness == Readiness::Down;
+        (
+            it.address,
+            is_down,
+            it.place,
+            it.readiness,
+            load,
+            it.zones,
+            it.nodes,
+        )
     });
     all.dedup_by_key(|it| it.address);
     all

@@ -139,6 +139,8 @@ fn serve(config: &ConfigSpec, offers: &[Offer<'_>], probe: &Probe) -> Meaning {
         && !is_range;
     let serving = endpoints::serving(&all);
     let direct = |it: &&EndpointSpec| (it.address, it.weight * u16::from(serving.contains(it)));
+    let mut keeping = endpoints::even_down(port, IpVersion::of(from));
+    keeping.retain(|it| port.protocol == Protocol::Tcp || !endpoints::serving(&[it]).is_empty());
     Meaning::Served(Served {
         owner: (service.id.clone(), offer.place),
         frontend: (offer.ip, offer.first, offer.last),
@@ -148,7 +150,7 @@ fn serve(config: &ConfigSpec, offers: &[Offer<'_>], probe: &Probe) -> Meaning {
         balancing: service.balancing,
         hash_buckets: service.hash_buckets,
         is_outside: has_two_lists && !is_inside,
-        direct: is_direct.then(|| all.iter().map(direct).collect()),
+        direct: is_direct.then(|| keeping.iter().map(direct).collect()),
     })
 }
 

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
 
-use nftsvc::Readiness;
+use nftsvc::{Forwarding, Readiness, Service};
+use socket2::{Domain, Socket};
 use testkit::cgroup;
 use testkit::lan::{self, Connection, eventually};
 
+use super::frames::{ACK, FIN, Packet, TCP, UDP};
 use super::rig::*;
 
 /// So many of each IP version.
@@ -130,6 +132,77 @@ fn nodes_that_disagree_pass_no_packet_on() {
                     .frontends()
                     .all(|it| it.forwarded().packets == 0)
             );
+        }
+    });
+}
+
+#[test]
+fn what_the_second_node_does_not_translate_does_not_come_back() {
+    cgroup::test(|_| {
+        let mut cluster = Cluster::serving(2, false, &Web::with(&[0, 1]));
+        let count = |cluster: &Cluster| {
+            cluster
+                .status(1)
+                .frontends()
+                .map(|it| it.forwarded().packets)
+                .sum::<u64>()
+        };
+        let send = |cluster: &Cluster, protocol: u8, flags| {
+            for version in [0, 1] {
+                let from = SocketAddr::new(lan::client(2)[version], 1234);
+                let bytes = Packet::transport(protocol, from, web(version), flags).bytes();
+                let to = SocketAddr::new(web(version).ip(), 0);
+                let raw = Some(libc::IPPROTO_RAW.into());
+                let open = || Socket::new(Domain::for_address(to), libc::SOCK_RAW.into(), raw);
+                cluster
+                    .lan
+                    .clients
+                    .run(open)
+                    .unwrap()
+                    .send_to(&bytes, &to.into())
+                    .unwrap();
+            }
+            // A circle takes microseconds.
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        };
+        // Every neighbour is then known, so that nothing waits on the way.
+        let _held = connect(&cluster, 1);
+        let before = count(&cluster);
+        send(&cluster, TCP, FIN | ACK);
+        assert_eq!(count(&cluster), before + 2);
+
+        // Node 2 has not yet heard of the UDP port.
+        let tcp_only = Web::with(&[0, 1]).seen_by(2).get_ports()[0].clone();
+        cluster.serve(
+            2,
+            [Service::new("web")
+                .forwarding(Forwarding::Direct)
+                .port(tcp_only)],
+        );
+        send(&cluster, UDP, 0);
+        assert_eq!(count(&cluster), before + 4);
+    });
+}
+
+#[test]
+fn a_connection_stays_with_a_pod_that_is_down_and_a_stream_leaves_a_node_that_would_drop_it() {
+    cgroup::test(|_| {
+        for state in [Readiness::Down, Readiness::Lingering] {
+            let mut web = Web::with(&[0, 1, 1]);
+            let mut cluster = Cluster::serving(3, false, &web);
+            let held = connect(&cluster, 10);
+            let streams = |cluster: &Cluster| {
+                let program = cluster.program(1);
+                BTreeSet::from_iter((0..40).map(|it| program.node_of(&flow(it, UDP, 0))))
+            };
+            assert_eq!(
+                (nodes(&held), streams(&cluster)),
+                (vec![2, 3], [2, 3].into())
+            );
+            web.pods.insert((2, 2), (state, 1));
+            (1..=3).for_each(|node| cluster.tell(node, &web));
+            exchange(&held);
+            assert_eq!(streams(&cluster), [3].into());
         }
     });
 }

@@ -76,6 +76,40 @@ fn an_endpoint_out_of_reach_is_left_to_nftables_and_keeps_its_connections() {
 }
 
 #[test]
+fn a_restart_while_a_route_is_gone_keeps_the_connections() {
+    cgroup::test(|_| {
+        let web = Web::with(&[1, 1, 1]);
+        let mut cluster = Cluster::serving(3, false, &web);
+        let held = connect(&cluster, 20);
+        cluster.stop(1);
+        reroute(&cluster, "blackhole", ["", ""]);
+        cluster.tell(1, &web);
+        assert!(lacks(&cluster.status(1), Some(Reason::NoRoute)));
+        exchange(&held);
+    });
+}
+
+#[test]
+fn nothing_is_sent_on_from_an_interface_whose_packets_may_be_merged() {
+    cgroup::test(|_| {
+        let mut cluster = Cluster::new(3, false);
+        cluster.ip(1, "link add public up type bridge");
+        cluster.on(1, || {
+            let mut dataplane = Dataplane::open(cluster.config.clone()).unwrap();
+            let mut direct = cluster
+                .options
+                .open(["eth0", "public"], &cluster.config)
+                .unwrap();
+            dataplane.upsert(Web::with(&[1, 1, 0]).seen_by(1));
+            drop(dataplane.commit_beside(&mut direct).unwrap());
+        });
+        cluster.tell(2, &Web::with(&[1, 1, 0]));
+        assert!(lacks(&cluster.status(1), Some(Reason::OtherInterface)));
+        assert_eq!(nodes(&connect(&cluster, 10)), [1]);
+    });
+}
+
+#[test]
 fn a_router_that_is_no_default_gateway_does_not_get_its_packets_back() {
     cgroup::test(|_| {
         let mut cluster = Cluster::new(3, false);

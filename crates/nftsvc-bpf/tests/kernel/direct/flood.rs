@@ -73,7 +73,8 @@ impl Flood {
             .unwrap();
         let new = (self.random.u8(1..=NODES), number);
         self.step(new, Some(Readiness::Ready));
-        for state in [Some(Readiness::Draining), Some(Readiness::Lingering), None] {
+        let unfit = [Readiness::Lingering, Readiness::Down][usize::from(number % 2)];
+        for state in [Some(Readiness::Draining), Some(unfit), None] {
             self.step(old, state);
         }
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use nftwire::IpVersion;
 
-use crate::model::{AddrPort, Endpoint, FrontendKind, Location, Policy, Readiness};
+use crate::model::{AddrPort, Endpoint, FrontendKind, Location, Policy, Protocol, Readiness};
 use crate::plan::{Direct, Pool, Route};
 
 /// What a Cluster policy chose, and a Local one.
@@ -188,9 +188,23 @@ impl<'a> Served<'a> {
             .flat_map(|it| &it.counted);
         let counted = exact.chain(vague.filter(|it| known.insert(it.ip)));
         let mut is_found = false;
-        for &to in counted.chain(direct.map(|it| &it.0)) {
-            is_found |= !all.contains_key(&to);
-            (all.entry(to)).or_insert_with(|| Endpoint::remote(to).readiness(readiness));
+        let counted = counted.map(|&to| Endpoint::remote(to).readiness(readiness));
+        for endpoint in counted {
+            is_found |= !all.contains_key(&endpoint.target);
+            all.entry(endpoint.target).or_insert(endpoint);
+        }
+        // Those that only keep their flows with direct forwarding.
+        for &(to, _) in direct {
+            let is_stream = first.destination.protocol == Protocol::Udp;
+            let endpoint = all
+                .entry(to)
+                .or_insert(Endpoint::remote(to).readiness(Readiness::Down));
+            if is_stream && !pools.iter().any(|&pool| has(pool, &to)) && !weights.contains_key(&to)
+            {
+                *endpoint = Endpoint::remote(to)
+                    .readiness(Readiness::Draining)
+                    .backup(true);
+            }
         }
         // A range has no affinity if some endpoint serves it on other ports.
         let ports = |with_affinity| {
