@@ -53,11 +53,10 @@ type Event struct {
 	}
 }
 
-// Refusal is an answer other than 200. Nothing was changed, unless Pending is set.
+// Refusal is an answer other than 200. Nothing was changed.
 type Refusal struct {
 	Status  int
 	Message string `json:"error"`
-	Pending bool
 }
 
 func (r *Refusal) Error() string { return r.Message }

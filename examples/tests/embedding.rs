@@ -87,8 +87,10 @@ fn the_balancer_follows_weights_and_health() {
     let mut child = Running(child.unwrap());
     let mut lines = BufReader::new(child.0.stdout.take().unwrap()).lines();
     let mut expect = |line: &str| assert_eq!(lines.next().unwrap().unwrap(), line);
-    let to_heavy = || {
-        let reach = |_| network.open(Transport::Tcp, "203.0.113.7", "192.0.2.1:80");
+    // A port that a client uses again would follow its old conntrack entry.
+    let mut clients = (0..).map(|it: u16| format!("198.18.{}.{}", it / 200, 1 + it % 200));
+    let mut to_heavy = || {
+        let reach = |_| network.open(Transport::Tcp, &*clients.next().unwrap(), "192.0.2.1:80");
         let ports = (0..400).map(reach).map(|it| it.endpoint().unwrap().port());
         ports.filter(|&port| port == 8081).count()
     };

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::mem::ManuallyDrop;
 use std::thread;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use clap::Args;
 use nftsvc::{Config, Dataplane, OneLine, Report, Route, Service, Shortfall};
 
@@ -60,18 +60,15 @@ impl Apply {
             )
         };
         let guessed = tables(&guess);
-        let opening = (thread::Builder::new().spawn(move || open(guess)))
-            .map_err(|error| anyhow!("out of memory or threads: {error}. Nothing was changed"))?;
+        // A thread that finds no room for its signal stack aborts the process.
+        let spawn = || thread::Builder::new().spawn(move || open(guess));
+        let opening = (!memory::is_capped()).then(spawn).and_then(Result::ok);
         input.read(&self.files)?;
         let services: Vec<_> = input.cluster.services().collect();
-        let opened = opening
-            .join()
-            .map_err(|_| anyhow!("reading the kernel's tables failed"))?;
+        let opened = opening.and_then(|it| it.join().ok());
         let config = input.config();
-        let opened = match tables(&config) == guessed {
-            true => opened,
-            false => open(config.clone()),
-        };
+        let opened = opened.filter(|_| tables(&config) == guessed);
+        let opened = opened.unwrap_or_else(|| open(config.clone()));
         // Freeing takes a good part of the time that building does, and the process is about to end.
         let mut dataplane = ManuallyDrop::new(opened.map_err(with_remedy)?);
 
@@ -156,7 +153,7 @@ fn refuse_to_empty(
     services: &[Service],
 ) -> Result<()> {
     match dataplane.shortfall(config, services) {
-        Some(Shortfall::Services { is_loss: true }) => {
+        Some(Shortfall::Services { is_loss: true, .. }) => {
             Outcome::default().problems(nftsvc::compile(config, services)?.problems());
             bail!(
                 "the input has no Service that can be programmed, and would empty a working \
@@ -166,7 +163,7 @@ fn refuse_to_empty(
         Some(Shortfall::Services { .. }) => {
             output::warning("the input has no Service that can be programmed")
         }
-        Some(Shortfall::Endpoints { is_loss: true }) if input.lacks_slices() => bail!(
+        Some(Shortfall::Endpoints { is_loss: true, .. }) if input.lacks_slices() => bail!(
             "the input has no EndpointSlice, and would take every endpoint from a working \
              table. Nothing was changed; --force goes on anyway"
         ),

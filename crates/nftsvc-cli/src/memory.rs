@@ -6,6 +6,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::output::Outcome;
 
 /// What has become of the kernel's rules, should memory run out.
@@ -126,16 +128,15 @@ pub fn keep_freed() {
         libc::mallopt(libc::M_TRIM_THRESHOLD, libc::c_int::MAX);
         libc::mallopt(libc::M_TOP_PAD, 4 << 20);
         // Another thread's arena would take 64 MiB of a limited address space.
-        let mut limit = libc::rlimit {
-            rlim_cur: 0,
-            rlim_max: 0,
-        };
-        if libc::getrlimit(libc::RLIMIT_AS, &mut limit) == 0
-            && limit.rlim_cur != libc::RLIM_INFINITY
-        {
+        if is_capped() {
             libc::mallopt(libc::M_ARENA_MAX, 1);
         }
     }
+}
+
+/// Whether the address space is limited, as by `ulimit -v`.
+pub fn is_capped() -> bool {
+    getrlimit(Resource::As).current.is_some()
 }
 
 /// Has large buffers go back to the kernel when they are freed. By itself, glibc keeps ever larger ones.

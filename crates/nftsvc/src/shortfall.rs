@@ -9,11 +9,13 @@ use crate::{Config, Dataplane, Problem, ProblemKind, Route, Service, compile};
 #[non_exhaustive]
 pub enum Shortfall {
     /// None of them can be programmed.
+    #[non_exhaustive]
     Services {
         /// Whether the table has routes that would go.
         is_loss: bool,
     },
     /// None of them has an endpoint.
+    #[non_exhaustive]
     Endpoints {
         /// Whether the table has endpoints, which would all go.
         is_loss: bool,

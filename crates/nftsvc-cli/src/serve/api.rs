@@ -14,7 +14,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::batch::{self, Batch, Changes, Json, Rest};
+use super::batch::{Batch, Changes, Json, Rest};
 use super::feed::Door;
 use super::reply::{self, Refusal, Response};
 use super::store::Store;
@@ -97,7 +97,7 @@ impl Api {
             }
             ("/v1/batch", "POST") => self.change(reply::read(body, batch).await?).await,
             ("/v1/explain", "POST") => self.explain(reply::read(body, packet).await?).await,
-            ("/v1/changes", "GET") => Ok(self.feed.follow(&self.driver).await?),
+            ("/v1/changes", "GET") => self.feed.follow(&self.driver).await,
             ("/v1/problems", "GET") => {
                 Ok(tell(self.driver.inspect(|it| it.problems().collect()).await?).await)
             }
@@ -136,7 +136,7 @@ impl Api {
                     .take(batch, dataplane)
                     .map_err(|it| _ = refuse.set(it))
             },
-            |ids, report, dataplane| batch::problems(&ids.unwrap_or_default(), report, dataplane),
+            |ids, report, dataplane| dataplane.problems_of(&ids.unwrap_or_default(), report),
         );
         let problems = answer.await;
         match refusal.get().cloned() {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use hyper::StatusCode;
-use nftsvc::{Change, Dataplane, OneLine, Problem, ProblemKind, Report, Route, Service};
+use nftsvc::{Dataplane, OneLine, Route, Service};
 use nftsvc_kube::limits::{self, SERVICE_ENTRIES};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -107,30 +107,4 @@ impl Batch {
         self.delete = all.filter(|id| named.insert(id)).map(Arc::from).collect();
         Ok(())
     }
-}
-
-/// Those of these Services and of the table, and the conflicts of those that lost a frontend to them.
-pub fn problems(ids: &[Arc<str>], report: &Report, dataplane: &Dataplane) -> Vec<Problem> {
-    let mut found = Vec::from_iter(ids.iter().flat_map(|id| dataplane.problems_of(id)));
-    let told = || report.problems().iter();
-    found.extend(told().filter(|problem| problem.service().is_none()));
-
-    let mut conflicts = told()
-        .filter(|it| it.kind() == ProblemKind::Conflict)
-        .peekable();
-    if conflicts.peek().is_some() {
-        // The commit may have other clients' changes too.
-        let ids = HashSet::<&str>::from_iter(ids.iter().map(|id| &**id));
-        let (ours, others): (Vec<_>, Vec<_>) =
-            (report.changes().iter()).partition(|it| ids.contains(it.service()));
-        let taken: HashSet<_> = (ours.into_iter().flat_map(Change::after))
-            .map(Route::destination)
-            .collect();
-        let lost = (others.into_iter().flat_map(Change::before))
-            .filter(|it| taken.contains(&it.destination()));
-        let losers: HashSet<_> = lost.map(Route::service).collect();
-        let has_lost = |id| losers.contains(&*Service::short_id(id));
-        found.extend(conflicts.filter(|it| it.service().is_some_and(has_lost)));
-    }
-    found.into_iter().cloned().collect()
 }

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use futures_util::stream::{self, StreamExt};
 use http_body_util::StreamBody;
+use hyper::StatusCode;
 use hyper::body::{Bytes, Frame};
-use nftsvc::driver::{Failure, Handle};
+use nftsvc::driver::Handle;
 use nftsvc::{Change, Dataplane, Report, Route};
 use serde::Serialize;
 use tokio::sync::broadcast;
 
-use super::reply::{self, Response};
+use super::reply::{self, Refusal, Response};
 
 /// A reader that is this many commits behind is let go, so that it holds up nobody.
 const BACKLOG: usize = 4096;
@@ -65,11 +66,12 @@ impl Feed {
 }
 
 impl Door {
-    pub async fn follow(&self, driver: &Handle) -> Result<Response, Failure> {
+    pub async fn follow(&self, driver: &Handle) -> Result<Response, Refusal> {
         let feed = self.0.clone();
         // On the driver's thread, so that no commit comes between the two.
         let join = move |dataplane: &_| Some((Event::all(dataplane), feed.upgrade()?.subscribe()));
-        let (first, later) = driver.inspect(join).await?.ok_or_else(Failure::default)?;
+        let stopping = || Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping");
+        let (first, later) = driver.inspect(join).await?.ok_or_else(stopping)?;
         let later = stream::unfold(later, |mut events| async {
             let next = tokio::time::timeout(HEARTBEAT, events.recv()).await;
             let nothing = |_| Ok(Arc::new(Event::Changes(Vec::new())));

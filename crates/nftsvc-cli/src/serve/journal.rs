@@ -69,6 +69,17 @@ impl Journal {
         self.length
     }
 
+    pub fn was_deleted(&self) -> bool {
+        self.file.metadata().is_ok_and(|it| it.nlink() == 0)
+    }
+
+    /// Takes back the lines since it had this length.
+    pub fn truncate(&mut self, length: u64) -> Result<()> {
+        self.length = length;
+        let cut = self.file.set_len(length);
+        cut.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
     pub fn append(&mut self, line: &[u8]) -> Result<()> {
         let written = self.file.write_all_at(line, self.length);
         written.with_context(|| format!("cannot write {}", self.path.display()))?;

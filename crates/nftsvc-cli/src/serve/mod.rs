@@ -11,6 +11,8 @@ mod listener;
 mod reply;
 mod store;
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -76,6 +78,7 @@ impl Serve {
         let runtime = process::runtime()?;
         let entered = runtime.enter();
         let listener = Listener::bind(&self.socket, self.socket_mode)?;
+        let _claim = claim(config.get_table_name())?;
         let state = (self.state).unwrap_or_else(|| self.socket.with_added_extension("state"));
         let store = Arc::new(Store::open(&state, &mut dataplane)?);
         let mut driver = self.socket_lb.add_to(Driver::new(dataplane)?)?;
@@ -87,7 +90,9 @@ impl Serve {
         };
         let api = Api::new(driver.handle(), store, followers.feed.door(), config);
         tokio::spawn(process::stop_on_signal(driver.handle())?);
-        let driving = tokio::task::spawn_blocking(move || driver.run(&mut followers));
+        let driving = tokio::task::spawn_blocking(move || {
+            (driver.run(&mut followers)).inspect_err(|_| followers.store.take_back())
+        });
         tracing::info!(socket = ?self.socket, ?state, "serving");
         let ended = runtime.block_on(listener.serve_until(api, driving));
         drop(entered);
@@ -128,10 +133,28 @@ struct Followers {
 }
 
 impl Hooks for Followers {
+    fn stage(&mut self, dataplane: &mut Dataplane) {
+        self.store.restore(dataplane);
+    }
+
+    fn failed(&mut self, _: &nftsvc::Error) {
+        self.store.take_back();
+    }
+
     fn committed(&mut self, report: &Report, dataplane: &Dataplane, _: Duration) {
         self.feed.tell(report, dataplane);
         self.store.tidy();
     }
+}
+
+/// Two servers of one table would delete each other's Services. An abstract socket belongs to the
+/// network namespace, as the table does, and goes with the process.
+fn claim(table: &str) -> Result<UnixDatagram> {
+    const LONGEST_NAME: usize = 107;
+    let name = format!("nftsvc serve {table}").into_bytes();
+    let address = SocketAddr::from_abstract_name(&name[..name.len().min(LONGEST_NAME)])?;
+    let taken = || format!("another `nftsvc serve` has the table {table}; --table chooses another");
+    UnixDatagram::bind_addr(&address).with_context(taken)
 }
 
 fn mode(text: &str) -> Result<u32, &'static str> {

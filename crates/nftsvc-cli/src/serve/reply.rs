@@ -13,10 +13,13 @@ use nftsvc::driver::Failure;
 use nftsvc::{Problem, format};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 const MOST_BYTES: usize = 256 << 20;
+/// For the bodies of all requests that are not small, so that slow clients cannot fill the memory.
+static ROOM: Semaphore = Semaphore::const_new(2 * MOST_BYTES);
 /// For the next part of a body.
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 /// What is larger is parsed on a thread of its own.
@@ -33,9 +36,6 @@ pub struct Refusal {
     path: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     problems: Vec<Problem>,
-    /// The change is kept, and is tried again.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pending: bool,
 }
 
 impl Refusal {
@@ -45,7 +45,6 @@ impl Refusal {
             error: format!("{error:#}"),
             path: String::new(),
             problems: Vec::new(),
-            pending: false,
         }
     }
 
@@ -77,13 +76,10 @@ impl Refusal {
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
-        Self {
-            pending: failure.is_pending(),
-            ..Self::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                anyhow::Error::from(failure),
-            )
-        }
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            anyhow::Error::from(failure),
+        )
     }
 }
 
@@ -126,10 +122,10 @@ pub async fn read<T: DeserializeOwned, U: Send + 'static>(
     body: Incoming,
     then: impl FnOnce(T) -> Result<U, Refusal> + Send + 'static,
 ) -> Result<U, Refusal> {
-    let bytes = receive(body).await?;
+    let (bytes, room) = receive(body).await?;
     aside(bytes.len() > SMALL_BYTES, move || {
         let value = parse(&bytes)?;
-        drop(bytes);
+        drop((bytes, room));
         then(value)
     })
     .await
@@ -150,9 +146,17 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Refusal> {
     json.end().map(|()| value).map_err(|error| bad(&error))
 }
 
-async fn receive(mut body: Incoming) -> Result<Vec<u8>, Refusal> {
-    let mut bytes = Vec::new();
+async fn receive(mut body: Incoming) -> Result<(Vec<u8>, SemaphorePermit<'static>), Refusal> {
+    let take = |count: usize| {
+        let error = "other requests' bodies fill the server's memory: try again";
+        let taken = ROOM.try_acquire_many(count as u32);
+        taken.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, error))
+    };
+    let (mut bytes, mut room) = (Vec::new(), take(0)?);
     loop {
+        room.merge(take(
+            bytes.len().saturating_sub(SMALL_BYTES + room.num_permits()),
+        )?);
         if (bytes.len() as u64).saturating_add(body.size_hint().lower()) > MOST_BYTES as u64 {
             let error = format!("the body is over the limit of {} MiB", MOST_BYTES >> 20);
             return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, error));
@@ -163,7 +167,7 @@ async fn receive(mut body: Incoming) -> Result<Vec<u8>, Refusal> {
         };
         let frame = tokio::time::timeout(BODY_PATIENCE, body.frame()).await;
         match frame.map_err(stalled)? {
-            None => return Ok(bytes),
+            None => return Ok((bytes, room)),
             Some(Ok(frame)) => bytes.extend_from_slice(&frame.into_data().unwrap_or_default()),
             Some(Err(error)) => {
                 return Err(Refusal::new(

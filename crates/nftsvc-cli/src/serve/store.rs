@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Context, Result, bail};
 use hyper::StatusCode;
@@ -34,6 +34,19 @@ struct Books {
     needed: u64,
     /// The sum over all Services.
     entries: usize,
+    /// What the changes since the last commit have replaced, and the journal's length before them.
+    replaced: Vec<(Arc<str>, Option<Stored>)>,
+    committed: u64,
+    /// The Services whose changes were taken back, and which the dataplane still has pending.
+    taken_back: Vec<Arc<str>>,
+}
+
+impl Books {
+    /// Nothing so far can be taken back.
+    fn settle(&mut self) {
+        self.replaced.clear();
+        self.committed = self.journal.length();
+    }
 }
 
 #[derive(Serialize)]
@@ -60,6 +73,9 @@ impl Store {
             .filter(|it| !latest.contains_key(it.service()));
         let unknown = Document::from_routes(dataplane.config().clone(), unknown).services;
         let books = Books {
+            replaced: Vec::new(),
+            committed: 0,
+            taken_back: Vec::new(),
             journal,
             needed: services.values().map(|it| it.json.get().len() as u64).sum(),
             entries: services.values().map(|it| it.entries).sum(),
@@ -81,6 +97,7 @@ impl Store {
             }
         }
         dataplane.replace_all(latest.into_values().flatten().chain(unknown));
+        store.books().settle();
         Ok(store)
     }
 
@@ -129,12 +146,13 @@ impl Store {
             written.map_err(|error| Refusal::new(StatusCode::INSUFFICIENT_STORAGE, error))?;
         }
         books.entries = entries;
-        let mut services = self
-            .services
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        services.extend(put);
-        delete.iter().for_each(|id| _ = services.remove(id));
+        let mut services = self.write();
+        for (id, stored) in put {
+            books
+                .replaced
+                .push((id.clone(), services.insert(id, stored)));
+        }
+        (books.replaced).extend(delete.iter().map(|id| (id.clone(), services.remove(id))));
         drop(services);
         batch
             .services
@@ -144,12 +162,37 @@ impl Store {
         Ok(ids)
     }
 
+    /// For after a failed commit. A change that the kernel never takes would fail every later one.
+    pub fn take_back(&self) {
+        let (books, mut services) = (&mut *self.books(), self.write());
+        while let Some((id, old)) = books.replaced.pop() {
+            let entries = |it: &Option<Stored>| it.as_ref().map_or(0, |it| it.entries);
+            books.entries += entries(&old);
+            books.entries -= entries(&services.remove(&id));
+            services.extend(old.map(|old| (id.clone(), old)));
+            books.taken_back.push(id);
+        }
+        if let Err(error) = books.journal.truncate(books.committed) {
+            tracing::error!("the state file keeps a change that was refused: {error:#}");
+        }
+    }
+
+    /// For before a commit: tells the dataplane of what was taken back.
+    pub fn restore(&self, dataplane: &mut Dataplane) {
+        for id in std::mem::take(&mut self.books().taken_back) {
+            let parse = |it: &Stored| serde_json::from_str::<Service>(it.json.get());
+            match self.read().get(&id).map(parse) {
+                Some(service) => dataplane.upsert(service.expect("we wrote it")),
+                None => dataplane.remove(&id),
+            }
+        }
+    }
+
     /// For after a commit, when the kernel has every deletion and the file can forget them.
     pub fn tidy(&self) {
-        let Books {
-            journal, needed, ..
-        } = &mut *self.books();
-        if journal.length() > *needed * 2 + SLACK_BYTES {
+        let books = &mut *self.books();
+        let (journal, needed) = (&mut books.journal, &mut books.needed);
+        if journal.length() > *needed * 2 + SLACK_BYTES || journal.was_deleted() {
             let alone = |json| {
                 line(&Line {
                     put: &[json],
@@ -162,10 +205,17 @@ impl Store {
             }
             *needed = journal.length();
         }
+        books.settle();
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
         self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Services> {
+        self.services
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     fn read(&self) -> RwLockReadGuard<'_, Services> {

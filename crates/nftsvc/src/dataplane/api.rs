@@ -5,6 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use indexmap::IndexSet;
+
 use super::alarm::Alarm;
 use super::guests::Guests;
 use super::kernel::Kernel;
@@ -274,15 +276,27 @@ impl Dataplane {
         self.compiler.problems()
     }
 
-    /// The problems that stand for one Service, at a cost that does not grow with the others'.
-    pub fn problems_of(&self, id: &str) -> &[Problem] {
-        let standing = self.compiler.planner.problems.get(&*Service::short_id(id));
-        standing.map_or(&[], Vec::as_slice)
+    /// What a change of these Services should hear of the commit that `report` tells of: the problems
+    /// that stand for them, the table's, and the conflicts of those that lost a frontend to them.
+    pub fn problems_of(&self, ids: &[impl AsRef<str>], report: &Report) -> Vec<Problem> {
+        let ids = IndexSet::<_>::from_iter(ids.iter().map(|id| Service::short_id(id.as_ref())));
+        let standing = ids
+            .iter()
+            .filter_map(|id| self.compiler.planner.problems.get(&**id));
+        let of_table = report.problems().iter().filter(|it| it.service().is_none());
+        let all = standing.flatten().chain(of_table);
+        all.chain(report.conflicts_lost_to(&ids)).cloned().collect()
     }
 
     /// The settings. After the first commit, their IP versions are those that the kernel has.
     pub fn config(&self) -> &Config {
         &self.compiler.settings.config
+    }
+
+    /// The look with which [`repair`](Self::repair) begins. If that fails, a repair will say why.
+    pub(crate) fn needs_repair(&mut self) -> bool {
+        let looked = self.look();
+        self.end_call(looked.map_err(Error::from)).is_err() || self.is_repair_due()
     }
 
     /// Ends the calls that write. After an error the descriptor is quiet until the next tick, or a

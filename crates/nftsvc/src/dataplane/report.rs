@@ -1,12 +1,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashSet;
+use indexmap::IndexSet;
 use nftwire::{IpVersion, Transaction};
 
 use crate::compiler::Commit;
 use crate::flows::{FlowCleanup, Flows};
-use crate::model::Problem;
-use crate::plan::Change;
+use crate::model::{Problem, ProblemKind, Service};
+use crate::plan::{Change, Route};
 
 /// What a commit did.
 #[derive(Debug, Default)]
@@ -44,6 +46,27 @@ impl Timings {
 }
 
 impl Report {
+    /// The commit may have other callers' changes too. The ids are short ones.
+    pub(super) fn conflicts_lost_to(&self, winners: &IndexSet<String>) -> Vec<&Problem> {
+        let is_conflict = |it: &&Problem| it.kind() == ProblemKind::Conflict;
+        let mut conflicts = Vec::from_iter(self.problems().iter().filter(is_conflict));
+        if !conflicts.is_empty() {
+            let (won, others): (Vec<_>, Vec<_>) =
+                (self.changes().iter()).partition(|it| winners.contains(it.service()));
+            let taken = won
+                .into_iter()
+                .flat_map(Change::after)
+                .map(Route::destination);
+            let taken = HashSet::from_iter(taken);
+            let lost = others.into_iter().flat_map(Change::before);
+            let lost = lost.filter(|it| taken.contains(&it.destination()));
+            let losers = HashSet::from_iter(lost.map(Route::service));
+            let has_lost = |id| losers.contains(&*Service::short_id(id));
+            conflicts.retain(|it| it.service().is_some_and(has_lost));
+        }
+        conflicts
+    }
+
     /// What was sent; empty if the kernel was right already. It prints as `nft` commands.
     pub fn transaction(&self) -> &Transaction {
         &self.commit.transaction

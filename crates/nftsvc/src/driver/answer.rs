@@ -49,18 +49,23 @@ impl<T> Future for Answer<T> {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let received = Pin::new(&mut self.0).poll(context);
-        received.map(|it| it.unwrap_or_else(|_| Err(Failure::default())))
+        received.map(|it| it.unwrap_or_else(|_| Err(Failure::STOPPED)))
     }
 }
 
 /// Why there is no result: a commit failed, or the driver has stopped.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub(super) error: Option<Arc<Error>>,
     pub(super) is_pending: bool,
 }
 
 impl Failure {
+    const STOPPED: Self = Self {
+        error: None,
+        is_pending: false,
+    };
+
     /// That of the commit, if there was one.
     pub fn error(&self) -> Option<&Error> {
         self.error.as_deref()

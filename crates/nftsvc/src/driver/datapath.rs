@@ -17,8 +17,8 @@ use crate::{Change, Config, Dataplane, Error, Report};
 ///
 /// Datapaths compose: a `Vec` of boxed ones is one too, and an empty one is none.
 pub trait Datapath {
-    /// A commit with these settings may follow: lets go of what they make wrong. It is called several
-    /// times a second, mostly with the same settings and no commit, and must be cheap then.
+    /// A commit with these settings may follow: lets go of what they make wrong. They are mostly the
+    /// same as before, and it must be cheap then.
     fn prepare(&mut self, _config: &Config) {}
 
     /// Stops serving what these changes make wrong. They are about to be sent, and a retry may bring
@@ -77,7 +77,9 @@ impl Dataplane {
         if datapath.upkeep(self) && self.has_committed() {
             return self.commit_beside(datapath).map(Some);
         }
-        datapath.prepare(self.config());
+        if self.has_committed() {
+            datapath.prepare(self.config());
+        }
         let result = self.repair_with(|changes| datapath.withdraw(changes));
         if let Some(outcome) = result.as_ref().map(Option::as_ref).transpose() {
             datapath.publish(self, outcome.ok());

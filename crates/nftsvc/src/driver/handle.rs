@@ -42,13 +42,14 @@ pub(super) enum Message {
 }
 
 impl Handle {
-    /// Adds or replaces a Service. The answer comes when the kernel has it, and lists its problems.
+    /// Adds or replaces a Service. The answer comes when the kernel has it, and lists
+    /// [its problems](Dataplane::problems_of).
     pub fn upsert(&self, service: impl Into<Service>) -> Answer<Vec<Problem>> {
         let service = service.into();
         let id = service.id.clone();
         self.change(
             |dataplane| dataplane.upsert(service),
-            move |(), _, dataplane| dataplane.problems_of(&id).to_vec(),
+            move |(), report, dataplane| dataplane.problems_of(&[id], report),
         )
     }
 
@@ -111,10 +112,10 @@ impl Handle {
 
     /// Whether the driver keeps up. It answers during a commit too.
     pub fn health(&self) -> Health {
-        let Inbox { since, health, .. } = *self.inbox();
+        let Inbox { since, health, .. } = &*self.inbox();
         Health {
-            waiting_since: health.waiting_since.or(since),
-            ..health
+            waiting_since: health.waiting_since.or(*since),
+            ..*health
         }
     }
 

@@ -8,19 +8,25 @@ use foldhash::HashMap;
 use crate::{Dataplane, IpVersion, Report, Route, Service};
 
 /// How a driver was doing when [`Handle::health`](super::Handle::health) was called.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Health {
     pub(super) waiting_since: Option<Instant>,
     pub(super) last_commit: Option<SystemTime>,
     pub(super) commits: u64,
     pub(super) failures: u64,
     pub(super) repairs: u64,
+    pub(super) has_stopped: bool,
 }
 
 impl Health {
-    /// How long the oldest change or failed repair that the kernel lacks has waited, if there is one.
+    /// How long the oldest change or repair that the kernel lacks has waited, if there is one.
     pub fn waiting(&self) -> Option<Duration> {
         self.waiting_since.map(|since| since.elapsed())
+    }
+
+    /// Whether the driver has ended, as by a panic on its thread. Nothing repairs the tables then.
+    pub fn has_stopped(&self) -> bool {
+        self.has_stopped
     }
 
     /// When a commit last succeeded. Before the first, the rules are an earlier run's or none.

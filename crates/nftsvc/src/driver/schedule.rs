@@ -13,7 +13,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 pub(super) struct Schedule {
     /// There is a change, or a commit has failed.
     pub is_pending: bool,
-    /// The dataplane's descriptor was readable.
+    /// A look has found our tables changed.
     pub is_suspect: bool,
     pub pace: Pace,
     failures: Backoff,
@@ -56,13 +56,11 @@ impl Schedule {
         if self.refresh.is_some_and(|due| due <= now) {
             (self.refresh, self.is_pending) = (Some(now + self.period), true);
         }
-        let is_due = self.write().is_some_and(|due| due <= now);
-        self.is_suspect &= !is_due || now < self.repairs.ready();
-        is_due
+        self.write().is_some_and(|due| due <= now)
     }
 
     pub fn committed(&mut self, start: Instant, end: Instant, was_full: bool) {
-        self.is_pending = false;
+        (self.is_pending, self.is_suspect) = (false, false);
         self.pace.committed(start, end);
         match self.refresh {
             None => self.refresh = Some(end + self.period),
@@ -73,7 +71,7 @@ impl Schedule {
     }
 
     pub fn failed(&mut self, now: Instant) {
-        self.is_pending = true;
+        (self.is_pending, self.is_suspect) = (true, false);
         self.failures.troubled(now);
     }
 

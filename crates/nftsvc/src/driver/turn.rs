@@ -170,8 +170,11 @@ impl Driver {
             return Ok(ControlFlow::Break(()));
         }
         let [_, ruleset, datapath] = self.wakers.take(blocks);
-        self.schedule.is_suspect |= ruleset;
-        self.is_armed &= !ruleset;
+        // Only a look, so that a tick does not bring a paced commit forward.
+        if ruleset && self.dataplane.needs_repair() {
+            self.schedule.is_suspect = true;
+            (self.handle.inbox().health.waiting_since).get_or_insert_with(Instant::now);
+        }
         if let Some(reply) = self.read_inbox() {
             self.has_stopped = true;
             let written = self.schedule.is_pending.then(|| self.write(hooks));
@@ -181,7 +184,7 @@ impl Driver {
             return written.map(ControlFlow::Break);
         }
         let now = Instant::now();
-        if datapath || self.datapaths.next_upkeep().is_some_and(|due| due <= now) {
+        if ruleset || datapath || self.datapaths.next_upkeep().is_some_and(|due| due <= now) {
             let wants_commit = self.datapaths.upkeep(&self.dataplane);
             self.schedule.is_pending |= wants_commit && self.dataplane.has_committed();
             self.is_armed = false;
@@ -231,7 +234,10 @@ impl Driver {
         };
         match written {
             Ok(Some(report)) => self.finish(report, start, hooks),
-            Ok(None) => {}
+            Ok(None) => {
+                self.schedule.is_suspect = false;
+                self.handle.inbox().health.waiting_since = None;
+            }
             Err(error) => return self.fail(error, hooks),
         }
         Ok(())
@@ -303,7 +309,7 @@ impl Driver {
     /// Fails the calls that wait in the inbox, and all later ones.
     fn close(&self) {
         let mut inbox = self.handle.inbox();
-        inbox.is_closed = true;
+        (inbox.is_closed, inbox.health.has_stopped) = (true, true);
         let unread = mem::take(&mut inbox.messages);
         // What they hold may call a handle when it is dropped.
         drop(inbox);

@@ -152,6 +152,46 @@ fn calls_before_a_turn_share_a_commit_and_each_hears_of_its_own_problems() {
     let again = handle.upsert(rival);
     turn(&mut driver);
     assert_eq!(again.wait().unwrap(), conflict);
+
+    let winner = handle.upsert(Service::new("a").port(port(1, [3])));
+    turn(&mut driver);
+    assert_eq!(winner.wait().unwrap()[0].service(), Some("svc-1"));
+}
+
+#[test]
+fn health_tells_of_a_driver_that_has_died() {
+    let handle = in_memory(config()).1.spawn().unwrap();
+    assert!(!handle.health().has_stopped());
+    assert!(
+        handle
+            .inspect(|_| panic!("in the embedder's code"))
+            .wait()
+            .is_err()
+    );
+    eventually(|| handle.health().has_stopped());
+}
+
+#[test]
+fn a_look_for_edits_does_not_bring_a_paced_commit_forward() {
+    struct Slow;
+    impl Hooks for Slow {
+        fn stage(&mut self, _: &mut Dataplane) {
+            std::thread::sleep(Duration::from_millis(150));
+        }
+    }
+    let mut driver = in_memory(config()).1.pace(PATIENCE);
+    let (handle, mut starts) = (driver.handle(), Vec::new());
+    while starts.len() < 14 {
+        driver.ask_for_commit();
+        let now = Instant::now();
+        assert!(driver.turn(&mut Slow).unwrap().is_continue());
+        match handle.health().waiting() {
+            None => starts.push(now),
+            Some(_) => assert!(is_readable(driver.descriptor(), PATIENCE)),
+        }
+    }
+    // Each costs 600 ms or more, and eight are on credit.
+    assert!(starts[13] - starts[0] > Duration::from_millis(3000));
 }
 
 #[test]

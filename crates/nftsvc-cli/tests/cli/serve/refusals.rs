@@ -169,3 +169,58 @@ fn a_change_that_cannot_be_kept_is_not_made() {
     let expected = json!([service("a", 1, &[1]), service("b", 2, &[2])]);
     assert_eq!(Server::start(&folder).list(), expected);
 }
+
+#[test]
+fn a_change_that_the_kernel_refuses_is_taken_back() {
+    let folder = node();
+    let server = Server::start(&folder);
+    let kept = json!([service("a", 1, &[1]), service("b", 2, &[2])]);
+    server.done("POST /v1/batch", &json!({"put": kept}));
+    // Nobody else can write to a table while the process that owns it lives.
+    let mut owner = Command::new("nft")
+        .arg("-i")
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let take = "delete table ip nftsvc; add table ip nftsvc { flags owner; }\n";
+    owner
+        .stdin
+        .as_ref()
+        .unwrap()
+        .write_all(take.as_bytes())
+        .unwrap();
+    testkit::lan::eventually(|| {
+        testkit::nft("list table ip nftsvc")
+            .contains("flags owner")
+            .then_some(())
+    });
+    let batch = json!({"put": [service("a", 1, &[3]), service("c", 3, &[3])], "delete": ["b"]});
+    assert_eq!(server.call("POST /v1/batch", &batch.to_string()).0, 503);
+    assert_eq!(server.list(), kept);
+
+    drop(owner.stdin.take());
+    owner.wait().unwrap();
+    server.done("POST /v1/batch", &json!({}));
+    assert_eq!(routed(), ["a", "b"]);
+    assert_eq!(pod_at(1), rig::Fate::Pod(1));
+    drop(server);
+    assert_eq!(Server::start(&folder).list(), kept);
+}
+
+#[test]
+fn unfinished_bodies_cannot_fill_the_memory() {
+    let folder = node();
+    let server = Server::start(&folder);
+    let (head, part) = (
+        "POST /v1/batch HTTP/1.1\r\ncontent-length: 200000000\r\n\r\n",
+        vec![b' '; 1 << 20],
+    );
+    let clients = [(); 3].map(|()| server.send(head));
+    let refused = (0..190)
+        .flat_map(|_| &clients)
+        .find(|&(mut it)| it.write_all(&part).is_err());
+    let mut status = [0; 12];
+    refused.unwrap().read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 503");
+    server.put(&service("a", 1, &[1]));
+}

@@ -71,6 +71,19 @@ fn without_the_state_file_the_kernels_services_stay_and_can_be_changed() {
 }
 
 #[test]
+fn a_state_file_that_is_deleted_comes_back() {
+    let folder = node();
+    let server = Server::start(&folder);
+    server.put(&service("a", 1, &[1]));
+    fs::remove_file(folder.path().join("s.state")).unwrap();
+    server.put(&service("b", 2, &[2]));
+    drop(server);
+    testkit::nft("flush ruleset");
+    let _server = Server::start(&folder);
+    assert_eq!(routed(), ["a", "b"]);
+}
+
+#[test]
 fn the_state_file_does_not_grow_with_history() {
     let folder = node();
     let server = Server::start(&folder);
@@ -104,9 +117,10 @@ fn a_socket_or_state_that_is_not_ours_is_left_alone() {
     let server = Server::start(&folder);
     fs::write(path("notes"), "keep me").unwrap();
     refuses("s", "new", "nftsvc", "another program listens");
-    refuses("other", "s.state", "nftsvc", "is using it");
+    refuses("other", "new", "nftsvc", "has the table nftsvc");
+    refuses("other", "s.state", "second", "is using it");
     refuses("notes", "notes", "nftsvc", "is not a socket");
-    refuses("other", "notes", "nftsvc", "not a state file");
+    refuses("other", "notes", "second", "not a state file");
     refuses("no/folder", "new", "nftsvc", "No such file");
     server.put(&service("a", 1, &[1]));
     drop(server);
