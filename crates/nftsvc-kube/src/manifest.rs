@@ -301,7 +301,7 @@ impl<'de> Deserialize<'de> for Document {
             (true, Some(fault)) if !item.has_keys => Err(fault.to_string()),
             // kubectl prints a List's kind after its items, so this also catches a cut-off one.
             (true, _) if item.has_keys => {
-                Err("kind is missing: it is not a Kubernetes object, or it is cut off".into())
+                Err("kind is missing: it is not a Kubernetes object, or it is cut off; our own format has `services`".into())
             }
             (_, Some(fault)) if item.items_damaged && is_list_for_us(&item.raw) => {
                 Err(fault.to_string())

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use nftsvc::nftwire::Connection;
 use nftsvc::{Endpoint, Frontend, IpNet, IpVersion, Port, Protocol, SourceTranslation};
 
 use crate::attachment::{LONGEST_NETWORK_NAME, network_name};
@@ -60,10 +61,10 @@ impl Options {
                 port(&mapping, "containerPort")?,
             );
             let protocol = protocol(&mapping)?;
-            let host: Option<IpAddr> = mapping.get("hostIP")?.parse("an IP address")?;
+            let host = host_address(&mapping)?;
             for &address in addresses {
                 let version = IpVersion::of(address.addr());
-                let host = host.map_or(version.unspecified(), |it| it.to_canonical());
+                let host = host.unwrap_or(version.unspecified());
                 if IpVersion::of(host) != version {
                     continue;
                 }
@@ -95,6 +96,22 @@ impl Options {
 
 pub fn mappings<'a>(network: &Field<'a>) -> Result<Vec<Field<'a>>, Failure> {
     network.get("runtimeConfig")?.get("portMappings")?.items()
+}
+
+/// Any other than the host's would give the container the traffic of whoever has that address.
+fn host_address(mapping: &Field<'_>) -> Result<Option<IpAddr>, Failure> {
+    let field = mapping.get("hostIP")?;
+    let host = field
+        .parse::<IpAddr>("an IP address")?
+        .map(|it| it.to_canonical());
+    let is_plain = |it: &IpAddr| !(it.is_unspecified() || it.is_loopback() || it.is_multicast());
+    if let Some(host) = host.filter(is_plain) {
+        let own = Connection::open().and_then(|it| it.local_addresses());
+        if !own.map_err(nftsvc::Error::from)?.contains(&host) {
+            return Err(field.is_not(Code::Invalid, "an address of this host"));
+        }
+    }
+    Ok(host)
 }
 
 fn port(mapping: &Field<'_>, key: &str) -> Result<u16, Failure> {

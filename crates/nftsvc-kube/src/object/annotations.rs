@@ -184,6 +184,9 @@ fn ranges(list: &str, ports: &[ServicePort]) -> Result<BTreeMap<usize, u16>, Str
 
 fn translations(text: &str) -> Result<Vec<SourceTranslation>, String> {
     let Ok(addresses) = entries(text).map(parse_ip).collect::<Result<Vec<_>, _>>() else {
+        let text = Vec::from_iter(entries(text))
+            .join(",")
+            .replace("from:,", "from:");
         return Ok(vec![text.parse().map_err(|error| format!("{error}"))?]);
     };
     let is_no_host = |ip: &&IpAddr| ip.is_unspecified() || ip.is_loopback() || ip.is_multicast();

@@ -82,6 +82,11 @@ fn each_frontend_gets_the_source_address_of_its_family() {
         translations("fd00::9, 10.0.0.9").0,
         "10.0.0.9 fd00::9 10.0.0.9 fd00::9"
     );
+    // In YAML's quotes, two line ends are one.
+    assert_eq!(
+        translations("masquerade-from:\n\n      10.0.0.0/8\n\n      192.168.0.0/16"),
+        translations("masquerade-from:10.0.0.0/8,192.168.0.0/16")
+    );
     let (one, warning) = translations("10.0.0.9");
     assert_eq!(
         one,

@@ -37,6 +37,7 @@ fn the_earlier_result_passes_through_and_no_mapping_makes_no_table() {
 #[test]
 fn mappings_are_read_as_runtimes_write_them() {
     testkit::isolate();
+    testkit::ip("address add 192.0.2.1/32 dev lo");
     let mappings = json!([
         {"HostPort": 1, "ContainerPort": 80, "Protocol": "TCP", "HostIP": ""},
         {"hostPort": 1, "containerPort": 80, "hostIP": null},
@@ -129,6 +130,11 @@ fn what_cannot_be_honoured_is_refused_by_name_and_its_del_succeeds() {
         ),
         (
             mappings(mapping("tcp", "localhost", 2, 2)),
+            7,
+            "runtimeConfig.portMappings[1].hostIP: ",
+        ),
+        (
+            mappings(mapping("udp", "10.96.0.10", 53, 53)),
             7,
             "runtimeConfig.portMappings[1].hostIP: ",
         ),

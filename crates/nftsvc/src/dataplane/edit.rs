@@ -9,7 +9,8 @@ use super::turns::Turn;
 use crate::compiler::{Commit, Settings};
 use crate::error::{Cause, Error};
 use crate::layout::{self, Depth, Found, Part, Snapshot, Written};
-use crate::model::Service;
+use crate::model::{Config, Problem, ProblemKind, Service};
+use crate::networks;
 use crate::plan::{Change, Newcomer, Notes, Planner, Route, Routes};
 
 pub(super) struct Edit<'a> {
@@ -81,6 +82,8 @@ impl Edit<'_> {
         refused.filter(|_| !self.takes_over).map_or(Ok(()), Err)?;
         let (change, notes) = self.plan(&snapshot.routes)?;
         let routes = snapshot.routes.values().flat_map(|routes| routes.iter());
+        let stays = |route: &&Route| self.takes_over && route.service != self.id;
+        (routes.clone().filter(stays)).try_for_each(|route| refuse_forbidden(route, config))?;
         let owners = routes.map(|route| (route.destination, route.service.clone()));
         (Newcomer::of(&change).admit(owners)).map_err(Cause::Service)?;
 
@@ -165,11 +168,29 @@ impl Edit<'_> {
     }
 }
 
+/// The other Services cannot be planned anew for the settings of a take-over.
+fn refuse_forbidden(route: &Route, config: &Config) -> Result<(), Cause> {
+    let cause = match route.destination.address() {
+        Some(ip) if ip.is_loopback() && !config.loopback_host_ports => "loopback_host_ports",
+        Some(ip) if networks::holds(&config.left_alone_sorted, &ip.into()) => "leave_alone",
+        _ => return Ok(()),
+    };
+    let field = format!("{} {}", route.kind(), route.destination);
+    let cause = format!("the new {cause} forbids it, so change that Service first");
+    let kind = ProblemKind::InvalidService;
+    Err(Cause::Service(Problem::new(
+        kind,
+        Some(&route.service),
+        field,
+        cause,
+    )))
+}
+
 /// Why a table is not ours to edit.
 fn refusal(found: &Found, other_settings: &[String]) -> Option<Cause> {
     let (table, names) = (found.ours()?, other_settings.join(", "));
     let id = table.id().clone();
-    match layout::is_indexed(table) {
+    match layout::is_editors(table) {
         true => (!names.is_empty()).then_some(Cause::OtherSettings(id, names)),
         false => Some(Cause::OtherKind(id, "a dataplane", "an editor")),
     }
@@ -206,7 +227,7 @@ pub(super) fn routes_of(parts: &[Part]) -> Option<Vec<Route>> {
 /// A dataplane would delete the index, and with `replace_all` the editors' Services too.
 pub(super) fn refuse_edited(snapshot: Option<&Snapshot>) -> Result<(), Cause> {
     let tables = snapshot.into_iter().flat_map(|it| &it.tables);
-    match (tables.filter_map(Found::ours)).find(|it| layout::is_indexed(it)) {
+    match (tables.filter_map(Found::ours)).find(|it| layout::is_editors(it)) {
         Some(it) => Err(Cause::OtherKind(
             it.id().clone(),
             "an editor",

@@ -59,8 +59,8 @@ impl Options {
     }
 
     /// Whether the first commit may replace a table of our name that another program or a newer
-    /// release made. The replacement is atomic, but that table's affinity is lost. By default such
-    /// a table is an error.
+    /// release made. The replacement is atomic, but that table's affinity is lost. It may also take
+    /// over an [editor](crate::Editor)'s table, whose Services and affinity stay. By default such a table is an error.
     pub fn rebuild(mut self, allowed: bool) -> Self {
         self.rebuild = allowed;
         self

@@ -69,7 +69,12 @@ pub(super) fn declare(table: &mut Table) {
     table.add_set(set.comment("The settings, and where the elements of each Service are"));
 }
 
-pub(crate) fn is_indexed(table: &Table) -> bool {
+/// Either set tells, so that somebody may delete the other.
+pub(crate) fn is_editors(table: &Table) -> bool {
+    is_indexed(table) || table.set(super::revision::NAME).is_some()
+}
+
+pub(super) fn is_indexed(table: &Table) -> bool {
     table.get(&*INDEX).is_some()
 }
 
@@ -156,7 +161,7 @@ pub(super) fn load_places<'a>(
 }
 
 /// The settings that are not at their default, each with a hash of its value. So a release that adds
-/// a setting has the same fingerprint. The IP versions only say which tables there may be.
+/// a setting has the same fingerprint.
 pub(super) fn fingerprint(config: &Config) -> String {
     let values = |it: &Config| {
         let sorted = |networks: &[_]| format!("{:?}", outermost(networks.iter().copied()));
@@ -168,6 +173,7 @@ pub(super) fn fingerprint(config: &Config) -> String {
         let node = (node.get_name(), node.get_zone(), node.addresses());
         let node_ports = it.node_port_addresses.as_deref().map(sorted);
         [
+            ("ip_versions", format!("{:?}", it.versions)),
             ("node", format!("{node:?}")),
             ("pods", pods),
             ("masquerade", format!("{:?}", it.masquerade)),

@@ -40,7 +40,7 @@ mod view;
 mod writer;
 
 pub(crate) use departed::has_strays;
-pub(crate) use index::is_indexed;
+pub(crate) use index::is_editors;
 pub(crate) use keys::proto;
 pub(crate) use part::{Part, stage_whole};
 pub(crate) use read::{Depth, Found, Snapshot, affinity_use, has_lapsed, read_affinity};

@@ -9,7 +9,7 @@ use nftsvc::{Masquerade, Port, Protocol, Report, Service};
 use testkit::net::{Network, Outcome, Transport};
 use testkit::nft;
 
-use crate::fixtures::{commit, config, everything, listing, open, plain, vip};
+use crate::fixtures::{commit, config, everything, listing, net, open, plain, vip};
 
 fn put(service: Service) -> Result<Report, Error> {
     Editor::open(config())?.put(service)
@@ -173,6 +173,23 @@ fn other_settings_are_refused_by_name_unless_they_take_over() {
 }
 
 #[test]
+fn settings_that_would_leave_a_service_half_served_are_refused() {
+    testkit::isolate();
+    drop(put(plain(1, [1])).unwrap());
+    let mut ipv4 = Editor::open(config().ip_versions([IpVersion::V4])).unwrap();
+    let message = "table ip nftsvc was written with other settings: ip_versions";
+    assert_refused(|| ipv4.remove("svc-1"), ErrorKind::OtherSettings, message);
+
+    let spared = Editor::open(config().leave_alone([net("10.96.0.1/32")])).unwrap();
+    let error = spared.take_over(true).put(plain(2, [2])).unwrap_err();
+    assert!(
+        error.to_string().contains("svc-1") && error.to_string().contains("leave_alone"),
+        "{error}"
+    );
+    assert_eq!(ids(), ["svc-1"]);
+}
+
+#[test]
 fn editors_and_a_dataplane_refuse_each_others_table_until_told_to_take_it() {
     testkit::isolate();
     let mut dataplane = open();
@@ -212,6 +229,7 @@ fn a_change_puts_back_what_was_taken_from_the_table() {
         "flush table ip nftsvc",
         "add table ip nftsvc { flags dormant; }",
         "flush set ip nftsvc editor-index",
+        "delete set ip nftsvc editor-index",
         "flush map ip nftsvc editor-revisions",
         "delete map ip nftsvc editor-revisions",
         "add element ip nftsvc backends { 10.96.0.2 . tcp . 80 . 0 : 10.244.7.7 . 1 }",

@@ -136,6 +136,10 @@ fn loopback_is_served_on_request_and_closed_to_other_hosts() {
             reached(pod, 8080, GATEWAY[0])
         );
         assert_eq!([99, 80].map(intrude), [Outcome::Dropped; 2]);
+        // Its 16 million addresses would fill the set.
+        if at.is_unspecified() {
+            assert!(!testkit::nft("list set ip nftsvc hostport-ips").contains("127."));
+        }
     });
 }
 
