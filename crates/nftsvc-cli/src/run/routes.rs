@@ -70,9 +70,15 @@ impl Site {
             (Self::Health, "/readyz") => probe(Probe::Readyz),
             (Self::Metrics(_), "/metrics") => {
                 let served = shared.served();
-                let text = shared.metrics.text(served.get_ip_versions())
-                    + &shared.kernel_metrics.text(served).await;
-                reply(StatusCode::OK, prometheus::TEXT_FORMAT, text)
+                let own = shared.metrics.text(served.get_ip_versions());
+                match shared.kernel_metrics.text(served).await {
+                    Some(text) => reply(StatusCode::OK, prometheus::TEXT_FORMAT, own + &text),
+                    None => reply(
+                        StatusCode::SERVICE_UNAVAILABLE,
+                        TEXT,
+                        "too many scrapes at once".into(),
+                    ),
+                }
             }
             (Self::Metrics(_), "/metrics/slis") => ok(prometheus::TEXT_FORMAT, SLIS),
             (Self::Metrics(_), "/healthz") => ok(TEXT, "ok"),

@@ -14,8 +14,9 @@ use super::metrics::add;
 use crate::memory;
 use crate::output::family;
 
-/// The most that the copies of one text may take.
+/// The most that the copies of one text may take, unless there are few.
 const MOST_COPIED: usize = 64 << 20;
+const LEAST_COPIES: usize = 3;
 
 pub struct KernelMetrics {
     connection: Arc<Mutex<Connection>>,
@@ -40,8 +41,8 @@ impl KernelMetrics {
     }
 
     /// If the kernel cannot be read, these metrics are absent. A client that has gone looks like one
-    /// that has only stopped sending, so a crowd shares one read, and its latest members get the text.
-    pub async fn text(&self, config: Config) -> String {
+    /// that has only stopped sending, so a crowd shares one read, and only its latest members get the text.
+    pub async fn text(&self, config: Config) -> Option<String> {
         let read = {
             let mut next = self.next.lock().await;
             let read = next.upgrade().unwrap_or_default();
@@ -51,10 +52,8 @@ impl KernelMetrics {
         let place = read.scrapes.fetch_add(1, Ordering::Relaxed) + 1;
         let text = read.text.get_or_init(|| self.read(config)).await;
         let later = read.scrapes.load(Ordering::Relaxed) - place;
-        match later.saturating_mul(text.len()) > MOST_COPIED {
-            true => String::new(),
-            false => text.clone(),
-        }
+        (later < LEAST_COPIES || later.saturating_mul(text.len()) <= MOST_COPIED)
+            .then(|| text.clone())
     }
 
     /// One at a time, and off the thread that answers health checks.
@@ -160,7 +159,9 @@ mod tests {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap();
-        let text = runtime.block_on(KernelMetrics::new().unwrap().text(config));
+        let text = runtime
+            .block_on(KernelMetrics::new().unwrap().text(config))
+            .unwrap();
         let samples: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
         assert_eq!(
             samples,
@@ -185,7 +186,7 @@ mod tests {
                 let earlier_read = metrics.connection.lock().await;
                 let mut tasks = tokio::task::JoinSet::new();
                 for metrics in std::iter::repeat_n(metrics.clone(), scrapes) {
-                    tasks.spawn(async move { metrics.text(Config::new()).await });
+                    tasks.spawn(async move { metrics.text(Config::new()).await.unwrap() });
                 }
                 tokio::task::yield_now().await;
                 drop(earlier_read);

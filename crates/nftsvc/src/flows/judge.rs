@@ -7,7 +7,7 @@ use nftwire::conntrack::Flow;
 use nftwire::{CtStatus, IpVersion};
 
 use super::index::Index;
-use super::work::{Former, Work, any_like, retranslated};
+use super::work::{Former, Work, any_like, anyone, retranslated};
 use crate::layout::proto;
 use crate::model::{AddrPort, Config, Destination, FrontendKind, Pods, Protocol};
 use crate::networks;
@@ -55,12 +55,16 @@ impl Judge<'_> {
     pub fn is_stale(&self, flow: &Flow, kind: Kind) -> bool {
         let (to, protocol) = (flow.original().destination(), protocol(flow));
         let is_local = self.is_own(to.ip());
-        let due = || self.work.frontends.covering(protocol, to, is_local);
+        // The address of a flow that we translated may have left the node since.
+        let was_local = is_local || flow.is_dnat();
+        let due = || self.work.frontends.covering(protocol, to, was_local);
         if !self.work.is_all && due().next().is_none() {
             return false;
         }
-        let present = || self.served.covering(protocol, to, is_local);
-        if let Some((frontend, owner)) = present().find(|it| self.serves(it.1.route(), to.ip())) {
+        let present = |on_node| self.served.covering(protocol, to, on_node);
+        if let Some((frontend, owner)) =
+            present(is_local).find(|it| self.serves(it.1.route(), to.ip()))
+        {
             let endpoint = endpoint(flow, frontend);
             let standing = endpoint.map_or(Standing::Nothing, |it| owner.standing(it));
             if standing != Standing::Nothing {
@@ -83,14 +87,20 @@ impl Judge<'_> {
         }
         // Any other translation is another program's.
         let had = |(at, former): (Destination, &Former)| {
-            let is_like = |it| at.protocol == Protocol::Udp && former.contains(&any_like(it));
+            let may_guess = at.protocol == Protocol::Udp && (is_local || !at.is_on_node());
+            let is_like = |it| {
+                may_guess
+                    && [any_like(it), anyone(at)]
+                        .iter()
+                        .any(|it| former.contains(it))
+            };
             endpoint(flow, at).is_some_and(|it| former.contains(&it) || is_like(it))
         };
         let has = |(at, served): (_, &Served)| {
             endpoint(flow, at).is_some_and(|it| served.standing(it) != Standing::Nothing)
         };
         flow.is_dnat()
-            && match present().any(has) {
+            && match present(was_local).any(has) {
                 true => kind != Kind::Association,
                 false => due().any(had),
             }

@@ -7,7 +7,7 @@ use nftwire::Family;
 
 use super::index::Index;
 use super::records::{Edit, Records};
-use super::work::{Work, any_like, retranslated};
+use super::work::{Work, any_like, anyone, retranslated};
 use crate::compiler::{Commit, Settings};
 use crate::layout::Snapshot;
 use crate::model::{Config, Destination, Protocol};
@@ -151,7 +151,9 @@ impl Ledger {
             // Nothing tells which endpoints a deleted table or our predecessor had, and a stream to
             // one that has gone would be lost for ever.
             let endpoints = now.into_iter().flat_map(|it| it.route().all_endpoints());
-            former.extend(HashSet::from_iter(endpoints.copied().map(any_like)));
+            let likely = HashSet::from_iter(endpoints.copied().map(any_like));
+            former.extend(likely.is_empty().then(|| anyone(to)));
+            former.extend(likely);
             is_due = true;
         }
         if is_due {

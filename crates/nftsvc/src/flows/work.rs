@@ -29,6 +29,12 @@ pub(super) fn any_like(endpoint: AddrPort) -> AddrPort {
     AddrPort { ip, ..endpoint }
 }
 
+/// The same for any port.
+pub(super) fn anyone(frontend: Destination) -> AddrPort {
+    let ip = frontend.version().unspecified();
+    AddrPort { ip, port: u16::MAX }
+}
+
 /// The address and the port, if all frontends of a dump have the same.
 type Common = (Option<IpAddr>, Option<u16>);
 

@@ -10,7 +10,7 @@ use crate::model::AddrPort;
 use crate::plan::Pool;
 
 /// A vacant seat costs each new connection a rule. So many are kept, or as many as are taken.
-const SPARE: usize = 128;
+const SPARE: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Seat {

@@ -45,6 +45,8 @@ impl Frontend {
     /// The port's own number on one of the node's addresses, or with `0.0.0.0` or `::` on all of
     /// them in that IP version. Clients keep their address, but for [pods](Config::pods): their
     /// replies could pass the node by. `127.0.0.1` needs [`Config::loopback_host_ports`].
+    ///
+    /// One address is served whether or not the node has it, so check what tenants ask for.
     #[doc(alias = "hostPort")]
     pub fn host_port(address: impl Into<IpAddr>) -> Self {
         Self::new(FrontendKind::HostPort, Some(address.into()), 0)

@@ -25,8 +25,6 @@ pub enum ProblemKind {
     InvalidEndpoint,
     /// One frontend belongs to another Service. This one takes over when that one lets go.
     Conflict,
-    /// An endpoint gets no connections, because a hash has too few buckets.
-    IdleEndpoint,
     /// A setting has no effect.
     IgnoredSetting,
     /// Another program keeps changing our tables.
@@ -36,6 +34,8 @@ pub enum ProblemKind {
     /// The commit is in the kernel, but our tables may have been changed since, and comparing them
     /// failed. The next commit or repair tries again.
     RepairDue,
+    /// An endpoint gets no connections, because a hash has too few buckets.
+    IdleEndpoint,
 }
 
 impl Problem {

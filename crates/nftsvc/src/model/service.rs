@@ -82,7 +82,7 @@ impl Service {
     /// Says that the source of this Service could not be read in full.
     ///
     /// It is then treated like any invalid Service: it is reported, and keeps what it has in the
-    /// kernel. Only the [source ranges](Frontend::sources) of its frontends still count, and only
+    /// kernel. Only the [source ranges](crate::Frontend::sources) of its frontends still count, and only
     /// where they are tighter than before. The first fault is the one reported.
     pub fn invalid(mut self, field: impl Into<String>, cause: impl Into<String>) -> Self {
         self.fault

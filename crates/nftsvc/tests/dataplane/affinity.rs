@@ -78,6 +78,21 @@ fn a_client_has_one_entry_and_moves_only_when_its_endpoint_goes() {
 }
 
 #[test]
+fn a_large_service_that_is_recreated_has_one_entry_for_each_client() {
+    Case::each(|case| {
+        let mut dataplane = case.serve(&[sticky(case, 1..=250)]);
+        for _ in 0..2 {
+            endpoints(case, 40);
+            assert_eq!(entries(), 40);
+            for service in [sticky(case, []), sticky(case, 1..=250)] {
+                dataplane.upsert(service);
+                drop(commit(&mut dataplane));
+            }
+        }
+    });
+}
+
+#[test]
 fn when_the_set_is_full_new_clients_spread_over_all_endpoints() {
     Case::each(|case| {
         let mut dataplane = Dataplane::open(case.config.clone().affinity_capacity(2)).unwrap();

@@ -285,6 +285,34 @@ fn a_stream_ends_when_its_address_no_longer_serves_node_ports() {
 }
 
 #[test]
+fn a_stream_ends_when_its_address_has_left_the_node() {
+    in_every_life(|network, writer| {
+        let services = udp(Frontend::node_port(30053), &[far(1)]);
+        let usual = writer.config.clone();
+        testkit::ip("address add 192.168.1.77/32 dev eth0");
+        writer.config = usual.clone().node(Node::new().address(ip("192.168.1.77")));
+        writer.serve(services.clone());
+        let flow = stream(network, STRANGER, (ip("192.168.1.77"), 30053), at(1, 8080));
+        testkit::ip("address del 192.168.1.77/32 dev eth0");
+        writer.config = usual;
+        assert_eq!(writer.serve(services), 1);
+        assert_eq!(flow.ping().endpoint(), None);
+    });
+}
+
+#[test]
+fn a_start_without_a_table_or_an_endpoint_strands_no_stream() {
+    in_lives(&[Life::OneShot], |network, writer| {
+        writer.serve(udp(balancer(), &[far(1)]));
+        let flow = stream(network, POD, (ip(BALANCER), 53), at(1, 8080));
+        nft("delete table ip nftsvc");
+        assert_eq!(writer.serve(udp(balancer(), &[])), 1);
+        writer.serve(udp(balancer(), &[far(2)]));
+        assert_eq!(flow.ping().endpoint(), Some(at(2, 8080)));
+    });
+}
+
+#[test]
 fn an_endpoint_that_takes_no_new_flows_keeps_its_streams_until_it_goes() {
     for idle in [
         far(1).draining(),

@@ -50,7 +50,7 @@ impl Ledger {
         for (port, ids) in &seats {
             // Its clients' entries would stay until they expire.
             let is_lost = self.seats.get(port).is_some_and(|it| !it.is_subset(ids));
-            assert!(!is_lost || ids.len() >= 128, "{port:?} has lost a seat");
+            assert!(!is_lost || ids.len() >= 1024, "{port:?} has lost a seat");
         }
         (self.current, self.seats) = (now, seats);
     }
