@@ -74,8 +74,17 @@ fn start(config: Config, services: Vec<Service>) -> Dataplane {
     dataplane
 }
 
+fn median_of_three(mut once: impl FnMut() -> Duration) -> String {
+    let mut times = [(); 3].map(|()| once());
+    times.sort();
+    format!("{:.2?}", times[1])
+}
+
 fn restart(services: Vec<Service>) -> String {
-    format!("{:.2?}", timed(|| start(config(), services)).1)
+    median_of_three(|| {
+        let services = services.clone();
+        timed(|| start(config(), services)).1
+    })
 }
 
 fn clean_up() {
@@ -139,6 +148,8 @@ pub fn measure() {
         let services = plain(30_000);
         kernel_memory(|| dataplane = start(config(), services))
     });
+    // The last start has heard of the neighbour, and would go on comparing.
+    dataplane = start(config(), plain(30_000));
     quiet_and_busy("Processor, idle", || processor_share(&mut dataplane));
     quiet_and_busy("A change, median / worst", || changes(&mut dataplane));
     drop(dataplane);
@@ -151,12 +162,12 @@ pub fn measure() {
     }
 
     println!("\n| Read | Services | Time |\n| --- | --- | --- |");
-    for services in [3_000, 30_000] {
+    for services in [10_000, 30_000, 100_000] {
         clean_up();
         let config = config().count_connections(true);
         drop(start(config.clone(), plain(services)));
-        let (_, took) = timed(|| Statistics::read(&mut neighbour, &config).unwrap());
-        println!("| Counters | {services} | {took:.2?} |");
+        let read = || timed(|| Statistics::read(&mut neighbour, &config).unwrap()).1;
+        println!("| Counters | {services} | {} |", median_of_three(read));
     }
     for services in [100, 1_000] {
         clean_up();

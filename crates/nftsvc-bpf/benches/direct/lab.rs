@@ -5,6 +5,9 @@
 //!                  eth2 ── sink    for the first node's time alone
 //!                  eth3 ── sink    for traffic that is for no Service
 //! ```
+//!
+//! A generic program on a veth sends only where it receives. So its first node has the client for a sink,
+//! and no second node.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::{Child, Command};
@@ -27,7 +30,7 @@ pub const BALANCERS: [(Ipv4Addr, Ipv4Addr); 3] = [
 /// A frame to it is dropped as soon as it arrives.
 const NOBODY: &str = "02:00:00:00:ff:ff";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
     /// The first node drops everything in XDP. This is what making the frames costs.
     Nothing,
@@ -37,6 +40,8 @@ pub enum Way {
         native: bool,
     },
 }
+
+pub const GENERIC: Way = Way::Direct { native: false };
 
 pub struct Lab {
     pub way: Way,
@@ -104,6 +109,14 @@ impl Lab {
         });
         pod.run(|| ip("address add 10.255.0.2 dev eth0\nroute add default via 172.20.4.1"));
         client.run(|| lan::prepare_for_native_peer("eth0"));
+        if way == GENERIC {
+            let sink = format!("neigh add 172.20.0.3 lladdr {NOBODY} dev eth0");
+            first.run(|| {
+                ip(&format!(
+                    "{sink}\nroute replace 10.254.0.0/24 via 172.20.0.3"
+                ))
+            });
+        }
         if way == (Way::Direct { native: true }) {
             first.run(|| lan::prepare_for_native_peer("eth1"));
             second.run(|| lan::prepare_for_native_peer("eth0"));
@@ -175,7 +188,7 @@ impl Lab {
         let Way::Direct { native } = self.way else {
             return drop(dataplane.commit().expect("a commit"));
         };
-        let interfaces = &["eth0", "eth1", "eth2"][..if is_second { 1 } else { 3 }];
+        let interfaces = &["eth0", "eth1", "eth2"][..if is_second || !native { 1 } else { 3 }];
         let direct = DirectReturn::options()
             .generic(!native)
             .open(interfaces, &config);

@@ -22,11 +22,13 @@ use socket2::{Socket, Type};
 use testkit::Namespace;
 
 use frames::{Packet, UDP};
-use lab::{BALANCERS, CLIENT, Lab, NO_SERVICE, Way};
+use lab::{BALANCERS, CLIENT, GENERIC, Lab, NO_SERVICE, Way};
 
 const ROUNDS: usize = 41;
 const FRAMES: u32 = 1 << 12;
 const BURST: u32 = 64;
+/// For new flows through iptables. The kernel leaves a burst that takes 2 ms to another thread.
+const SLOW_BURST: u32 = 4;
 /// It makes frames of 64 bytes.
 const PAYLOAD: usize = 22;
 const KNOWN_FLOWS: u64 = 1 << 10;
@@ -39,7 +41,7 @@ const WAYS: [(&str, Way); 6] = [
     ("kube-proxy, iptables", Way::KubeProxy("iptables")),
     ("kube-proxy, nftables", Way::KubeProxy("nftables")),
     ("nftsvc, nftables", Way::Nftables),
-    ("Direct, generic XDP", Way::Direct { native: false }),
+    ("Direct, generic XDP", GENERIC),
     ("Direct, native XDP", Way::Direct { native: true }),
 ];
 
@@ -85,7 +87,7 @@ impl Traffic {
     }
 
     /// Returns the nanoseconds for each frame.
-    fn send(&mut self, lab: &Lab, to: Ipv4Addr, flows: u64, count: u32) -> f64 {
+    fn send(&mut self, lab: &Lab, to: Ipv4Addr, flows: u64, [count, burst]: [u32; 2]) -> f64 {
         let mut packet = Packet::transport(UDP, ([198, 18, 0, 0], 0).into(), (to, 80).into(), 0);
         packet.payload.resize(8 + PAYLOAD, 0);
         packet.payload[5] = 8 + PAYLOAD as u8;
@@ -105,8 +107,9 @@ impl Traffic {
         map.and_then(|mut it| it.set(0, state, 0)).expect("a map");
         self.sent += u64::from(count);
         time(count, || {
-            for _ in 0..count / BURST {
-                feed.send(&[0; PAYLOAD * BURST as usize]).expect("a burst");
+            for _ in 0..count / burst {
+                let frames = &[0; PAYLOAD * BURST as usize][..PAYLOAD * burst as usize];
+                feed.send(frames).expect("a burst");
             }
         })
     }
@@ -116,18 +119,21 @@ impl Traffic {
         if flows == NEW_FLOWS {
             lab.nodes.iter().for_each(|node| node.run(flush_conntrack));
         }
-        self.send(lab, to, flows, KNOWN_FLOWS as u32);
+        self.send(lab, to, flows, [KNOWN_FLOWS as u32, SLOW_BURST]);
         let end = if lab.way == Way::Nothing {
             &lab.nodes[0]
         } else {
             end
         };
         let before = end.run(received);
-        let nanos = self.send(lab, to, flows, FRAMES);
+        let is_slow = flows == NEW_FLOWS && lab.way == Way::KubeProxy("iptables");
+        let burst = if is_slow { SLOW_BURST } else { BURST };
+        let nanos = self.send(lab, to, flows, [FRAMES, burst]);
         let arrived = end.run(received) - before;
         if arrived >= u64::from(FRAMES) * 99 / 100 {
             nanos
         } else {
+            eprintln!("{:?}: only {arrived} of {FRAMES} frames arrived", lab.way);
             f64::NAN
         }
     }
@@ -214,16 +220,23 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// For each way but the first: the median of the rounds, and of each round's ratio to our rules.
-fn measure(labs: &[Lab], mut turn: impl FnMut(&Lab) -> f64) -> Vec<String> {
+fn measure(labs: &[Lab], has_second: bool, mut turn: impl FnMut(&Lab) -> f64) -> Vec<String> {
+    let takes_part = |way: &usize| !has_second || labs[*way].way != GENERIC;
     let round = |round| {
         let mut times = vec![0.0; labs.len()];
-        for way in (0..labs.len()).map(|step| (round + step) % labs.len()) {
+        for way in (0..labs.len())
+            .map(|step| (round + step) % labs.len())
+            .filter(takes_part)
+        {
             times[way] = turn(&labs[way]);
         }
         Vec::from_iter(times.iter().map(|it| it - times[0]))
     };
     let rounds = Vec::from_iter((0..ROUNDS).map(round));
     let cell = |way: usize| {
+        if !takes_part(&way) {
+            return String::new();
+        }
         let ratio = median(rounds.iter().map(|it| it[labs.len() - 3] / it[way]));
         format!(
             "{:.0} ({ratio:.2})",
@@ -246,7 +259,7 @@ fn main() {
         let mut traffic = Traffic::new(&labs);
         // A table of flows that has been in use for long has no empty places.
         (labs[labs.len() - 2..].iter())
-            .for_each(|lab| _ = traffic.send(lab, BALANCERS[0].0, NEW_FLOWS, 3 << 19));
+            .for_each(|lab| _ = traffic.send(lab, BALANCERS[0].0, NEW_FLOWS, [3 << 19, BURST]));
 
         println!("Nanoseconds for each packet. In brackets, the speed-up over our own rules.\n");
         println!(
@@ -262,19 +275,20 @@ fn main() {
             ("Both nodes, known flows", BALANCERS[1].0, KNOWN_FLOWS),
             ("Both nodes, new flows", BALANCERS[1].0, NEW_FLOWS),
         ] {
+            let has_second = to == BALANCERS[1].0;
             let turn = |lab: &Lab| {
-                let end = if to == BALANCERS[1].0 {
-                    &lab.pod
-                } else {
-                    &lab.sink
+                let end = match to {
+                    _ if has_second => &lab.pod,
+                    _ if lab.way == GENERIC && to != NO_SERVICE => &lab.client,
+                    _ => &lab.sink,
                 };
                 traffic.turn(lab, to, flows, end)
             };
-            row(name, measure(&labs, turn));
+            row(name, measure(&labs, has_second, turn));
         }
         row(
             "End to end, a TCP request and its answer",
-            measure(&labs, requests),
+            measure(&labs, true, requests),
         );
     });
 }
