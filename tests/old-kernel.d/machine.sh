@@ -8,7 +8,8 @@ pack_initramfs() {
     local modules=("$KERNEL"/lib/modules/*) module file
     mkdir "$1/modules"
     cp "$TOOLS/usr/bin/busybox" tests/old-kernel.d/init "$1"
-    echo "$KERNEL/lib/modules" >"$1/modules/home"
+    # init looks for it below another root, out of which an absolute link would lead.
+    realpath "$KERNEL/lib/modules" >"$1/modules/home"
     for module in "${BOOT_MODULES[@]}"; do with_dependencies "$modules" "/$module.ko"; done |
         awk '!seen[$0]++' | while read -r file; do
         cp "$modules/$file" "$1/modules"
