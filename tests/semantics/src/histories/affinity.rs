@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nftwire::{Chain, Datum, Expression, Rule, Statement, Table, Value};
 
+/// A port keeps so many vacant seats, or as many as are taken.
+const SPARE: usize = 1024;
+
 /// An id counts within one IP version.
 type Id = (bool, u32);
 /// An endpoint of one port of one Service.
@@ -16,6 +19,7 @@ pub struct Ledger {
     owners: BTreeMap<Id, String>,
     /// The ids that rules name, by IP version and port.
     seats: BTreeMap<(bool, String), BTreeSet<u32>>,
+    taken: BTreeSet<Id>,
 }
 
 impl Ledger {
@@ -50,9 +54,18 @@ impl Ledger {
         for (port, ids) in &seats {
             // Its clients' entries would stay until they expire.
             let is_lost = self.seats.get(port).is_some_and(|it| !it.is_subset(ids));
-            assert!(!is_lost || ids.len() >= 1024, "{port:?} has lost a seat");
+            assert!(!is_lost || ids.len() >= SPARE, "{port:?} has lost a seat");
+            // A seat of the local list is not for an endpoint of the other, nor the other way round.
+            let local = format!("{}-local", port.1);
+            let has_one_list = tables.iter().all(|it| it.chain(&local).is_none());
+            if let Some(before) = self.seats.get(port).filter(|_| has_one_list) {
+                let is_idle = |id: &Id| !self.taken.contains(id) && !taken.contains(id);
+                let has_idle = before.iter().any(|&id| is_idle(&(port.0, id)));
+                let has_new = !ids.is_subset(before);
+                assert!(!(has_idle && has_new), "{port:?} passes over a vacant seat");
+            }
         }
-        (self.current, self.seats) = (now, seats);
+        (self.current, self.seats, self.taken) = (now, seats, taken);
     }
 }
 
@@ -85,6 +98,6 @@ pub fn members(chain: &Chain, seated: &BTreeMap<u32, Value>) -> Vec<Value> {
     let mut members = Vec::from_iter(chain.rules().iter().filter_map(endpoint));
     members.sort_unstable();
     let others = chain.rules().len() - members.len();
-    assert!(others <= seated.len().max(128), "vacant seats leak");
+    assert!(others <= seated.len().max(SPARE), "vacant seats leak");
     members
 }

@@ -86,7 +86,7 @@ const SNATS: &[&str] = &[
 /// Rules that `nft` would refuse, such as for mixing IP versions, are left out.
 fn ruleset(generator: &mut Generator<'_>) -> Vec<String> {
     let mut lines = vec![
-        "flush ruleset; add table inet t; add chain inet t inner; add rule inet t inner meta mark 1 drop".to_owned(),
+        "add table inet t; add chain inet t inner; add rule inet t inner meta mark 1 drop".to_owned(),
         "add rule inet t inner meta mark set 2; add set inet t seen { type ipv4_addr; flags dynamic; size 2; }".into(),
         "add set inet t ranges { type ipv4_addr; flags interval; elements = { 198.51.100.128/25, 10.0.0.0/8 }; }".into(),
         "add set inet t pairs { type ipv4_addr . inet_service; flags interval; }".into(),
@@ -140,6 +140,9 @@ fn real_packets_go_where_the_interpreter_says_on_any_ruleset() {
     each_seed(100, 1024, |bytes| {
         let mut generator = Generator::new(bytes);
         let script = ruleset(&mut generator).join("\n");
+        // In one transaction with the new chains, the old ones would keep the kernel's NAT hooks in
+        // their place among chains of equal priority, which no listing shows.
+        testkit::nft("flush ruleset");
         testkit::nft(&script);
         let (mut tables, services) = (kernel.ruleset().unwrap(), generator.services());
         for _ in 0..30 {
