@@ -34,7 +34,7 @@ FAULTS = {
     ),
     "A shared element goes too early": ("layout/shape.rs", "|| «before + more == 0»", "*more < 0"),
     "A replaced endpoint is not written": ("layout/elements.rs", "«except.next() != Some(it.1)»", "except.next().is_none()"),
-    "A change forgets affinity": ("layout/placement.rs", "known = «seats::restored(self.seats(port), earlier.seats(port))»", "Vec::new()"),
+    "A change forgets affinity": ("layout/placement.rs", "known = «seats::restored(self.seats(port), earlier.seats(port), first)»", "Vec::new()"),
     "A restart reuses affinity ids": ("layout/decode/mod.rs", "«last_id.unwrap_or(0)»", "0"),
     "A vacant seat keeps its clients": ("layout/affinity.rs", "vacant: «seats.iter().filter(is_vacant).map(|it| it.id).collect()»", "Vec::new()"),
     "A change of the node is ignored": ("compiler/stage.rs", "«self.planner.desired.touch_all(self.committed.routes.keys())»", "()"),

@@ -122,7 +122,18 @@ impl<'a> Judge<'a> {
         self.check_explanation(probe, &expected, &outcomes);
         let outcome = &outcomes[choose(&outcomes)];
         outcome.apply(&mut self.tables);
-        if let (Meaning::Served(served), Some(_)) = (expected, remembered_for(outcome)) {
+        if remembered_for(outcome).is_none() {
+            return;
+        }
+        // A cluster IP with the source ranges of a frontend that lost to it drops after choosing.
+        let mut open = self.services.to_vec();
+        let ports = open.iter_mut().flat_map(|it| &mut it.ports);
+        (ports.flat_map(|it| &mut it.frontends)).for_each(|it| it.sources = None);
+        let expected = match expected {
+            Meaning::Dropped => meaning(self.config, &open, probe),
+            other => other,
+        };
+        if let Meaning::Served(served) = expected {
             let given = self
                 .given
                 .entry((served.owner.clone(), probe.source.ip()))

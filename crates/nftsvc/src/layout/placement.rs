@@ -89,7 +89,9 @@ impl Placement {
         for pools in with_affinity.chunk_by(|a, b| a.1.port == b.1.port) {
             let (change, port) = (pools[0].0, pools[0].1.port);
             let list = |local| pools.iter().find(|it| it.1.local == local).map(|it| it.2);
-            let known = seats::restored(self.seats(port), earlier.seats(port));
+            let some = pools.iter().find_map(|it| it.2.reachable().next());
+            let first = some.map_or(0, |it| it.port);
+            let known = seats::restored(self.seats(port), earlier.seats(port), first);
             // Else a packet could get the newcomer with the masquerade of the old terms.
             let may_hand_over = terms(change.before()).eq(terms(change.after()));
             let lists = [false, true].map(list);

@@ -21,10 +21,26 @@ pub(super) struct Seat {
     pub is_local: bool,
 }
 
+/// The kernel has no port for an endpoint of a range, so it is read with 0 in place of the `first`.
+pub(super) fn with_port(endpoint: AddrPort, first: u16) -> AddrPort {
+    match endpoint.port {
+        0 => AddrPort {
+            port: first,
+            ..endpoint
+        },
+        _ => endpoint,
+    }
+}
+
 /// The seats that were `found`, with those from `earlier` whose endpoints the kernel has lost.
-pub(super) fn restored(found: &[Seat], earlier: &[Seat]) -> Vec<Seat> {
+/// If it has lost the frontends of a range, reading could not give them its `first` port.
+pub(super) fn restored(found: &[Seat], earlier: &[Seat], first: u16) -> Vec<Seat> {
+    let mut found = found.to_vec();
     if found == earlier {
-        return found.to_vec();
+        return found;
+    }
+    for seat in &mut found {
+        seat.endpoint = seat.endpoint.map(|it| with_port(it, first));
     }
     let seated = HashSet::from_iter(found.iter().filter_map(|it| it.endpoint));
     let lost = (earlier.iter()).filter(|it| it.endpoint.is_none_or(|it| !seated.contains(&it)));

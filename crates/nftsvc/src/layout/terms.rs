@@ -112,7 +112,8 @@ impl Flag {
 
 /// The kernel does not flag a translation that changes nothing, so it looks like a miss.
 fn is_own_endpoint(route: &Route) -> bool {
-    route.all_endpoints().any(|it| route.is_itself(it))
+    // The flag also has a true miss dropped, before it could be refused.
+    !route.refuses && route.all_endpoints().any(|it| route.is_itself(it))
 }
 
 /// What a frontend lists networks of clients for.

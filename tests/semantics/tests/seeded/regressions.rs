@@ -1,6 +1,7 @@
 //! What the fuzzers have found, each in its smallest form.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use nftsvc::{
     Balancing, Config, Dataplane, Endpoint, Frontend, Masquerade, Node, Pods, Policy, Port,
@@ -13,6 +14,8 @@ use nftwire::prelude::*;
 use semantics::packets::interpret;
 use semantics::spec::Probe;
 use semantics::world;
+
+const HOUR: Duration = Duration::from_secs(3600);
 
 fn send(config: &Config, port: &Port, from: [u8; 4], to: SocketAddr) -> Outcome {
     let compiled = nftsvc::compile(config, [Service::new("web").port(port.clone())]).unwrap();
@@ -56,6 +59,50 @@ fn a_local_frontend_that_is_its_own_remote_endpoint_serves_pods_and_drops_the_re
     let fates = [world::PODS[0], world::PRIMARY, world::CLIENTS[0]]
         .map(|from| send(&config, &port, from, own).fate());
     assert_eq!(fates, [Fate::Sent, Fate::Sent, Fate::Dropped]);
+}
+
+#[test]
+fn a_local_frontend_refuses_if_its_only_endpoint_is_itself_and_takes_no_new_client() {
+    let own: SocketAddr = (world::PRIMARY, 80).into();
+    let port = Port::tcp(80)
+        .frontend(Frontend::external_ip(own.ip()).policy(Policy::Local))
+        .endpoint(Endpoint::local(own).weight(0));
+    let service = Service::new("web").port(port).affinity(HOUR);
+    let compiled = nftsvc::compile(&Config::new(), [service]).unwrap();
+    let probe = Probe {
+        protocol: Protocol::Tcp,
+        source: (world::CLIENTS[0], 40_000).into(),
+        destination: own,
+        interface: Some("eth0"),
+    };
+    let [outcome] = interpret(compiled.tables(), &probe).try_into().unwrap();
+    assert_eq!(outcome.fate(), Fate::Rejected(nftwire::Reject::TcpReset));
+}
+
+#[test]
+fn a_range_keeps_its_seats_through_the_repair_of_its_frontend() {
+    testkit::isolate();
+    let pods = (1..=3).map(|pod| Endpoint::local(([10, 244, 1, pod], 100)));
+    let port = Port::range(Protocol::Tcp, 100..=109)
+        .frontend(Frontend::cluster_ip([10, 96, 0, 10]))
+        .endpoints(pods);
+    let mut dataplane = Dataplane::open(Config::new()).unwrap();
+    dataplane.upsert(Service::new("web").port(port).affinity(HOUR));
+    drop(dataplane.commit().unwrap());
+    let seats = || {
+        let table = Connection::open().unwrap().table(Family::Ip, "nftsvc");
+        table
+            .unwrap()
+            .unwrap()
+            .set("range-seats-00")
+            .unwrap()
+            .clone()
+    };
+    let before = seats();
+    assert_eq!(before.len(), 3);
+    testkit::nft("flush set ip nftsvc ranges");
+    assert!(dataplane.repair().unwrap().is_some());
+    assert_eq!(seats(), before);
 }
 
 #[test]

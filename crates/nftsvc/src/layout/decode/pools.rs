@@ -13,6 +13,7 @@ use crate::layout::address_map::AddressMap;
 use crate::layout::names::{Key, Slot};
 use crate::layout::pickers::Draw;
 use crate::layout::placement::{Placement, PoolKey};
+use crate::layout::seats;
 use crate::layout::tier::{Piece, Tier};
 use crate::layout::view::View;
 use crate::model::{AddrPort, Balancing};
@@ -107,10 +108,7 @@ fn affinity(
     shares: &mut BTreeMap<AddrPort, u32>,
     placement: &mut Placement,
 ) -> Choice {
-    let with_port = |it: AddrPort| AddrPort {
-        port: if it.port == 0 { first } else { it.port },
-        ..it
-    };
+    let with_port = |it| seats::with_port(it, first);
     for seat in placement.seats.get_mut(&list.port).into_iter().flatten() {
         seat.endpoint = seat.endpoint.map(with_port);
     }
