@@ -91,7 +91,10 @@ impl Written {
         (nothing.toggled(&next.usage)).for_each(|(shared, _)| put_shared(&mut table, shared));
         routes().for_each(|route| Placed(route, &next.placement).put(&mut table, None));
         // Chains are listed in the order in which they were made, and elements in none.
-        let has_affinity = |it: &&Change| it.after().iter().any(|it| it.pool.affinity().is_some());
+        let has_affinity = |it: &&Change| {
+            let mut pools = it.after().iter().flat_map(Route::pools);
+            pools.any(|pool| pool.affinity().is_some())
+        };
         let mut with_chains = Vec::from_iter(all.iter().filter(has_affinity));
         with_chains.sort_unstable_by_key(|it| &it.service);
         for change in with_chains {

@@ -106,6 +106,29 @@ fn a_range_keeps_its_seats_through_the_repair_of_its_frontend() {
 }
 
 #[test]
+fn an_adopted_service_is_repaired_if_only_its_outside_clients_have_affinity_left() {
+    testkit::isolate();
+    let port = Port::tcp(80)
+        .frontend(Frontend::external_ip([192, 0, 2, 1]).policy(Policy::Local))
+        .endpoint(Endpoint::local(([10, 244, 1, 1], 80)));
+    let mut first = Dataplane::open(Config::new()).unwrap();
+    first.upsert(Service::new("web").port(port).affinity(HOUR));
+    drop(first.commit().unwrap());
+    let chains = || {
+        let table = Connection::open().unwrap().table(Family::Ip, "nftsvc");
+        let table = table.unwrap().unwrap();
+        let names = table.chains().map(|it| it.name().to_owned());
+        let mut names = Vec::from_iter(names.filter(|it| it.starts_with("affinity-")));
+        names.sort();
+        names
+    };
+    let [cluster, local] = chains().try_into().unwrap();
+    testkit::nft(&format!("flush chain ip nftsvc {cluster}"));
+    drop(Dataplane::open(Config::new()).unwrap().commit().unwrap());
+    assert_eq!(chains(), [local]);
+}
+
+#[test]
 fn a_restart_writes_nothing_where_a_hash_leaves_endpoints_without_a_bucket() {
     let pods = (1..=1100).map(|port| ([10, 244, (port / 256) as u8, port as u8], port));
     let port = Port::tcp(80)
