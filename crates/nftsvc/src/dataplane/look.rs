@@ -9,7 +9,7 @@ use nftwire::{Connection, Result, Table, TableId};
 
 use super::api::Dataplane;
 use super::kernel::{Known, is_race};
-use super::pace::cost;
+use super::pace::{MEMBER, cost};
 use crate::layout::{self, Written};
 
 /// A dump takes quadratic time, and a larger one would hold up commits.
@@ -79,6 +79,7 @@ impl Dataplane {
         let total = |samples: &[Table]| samples.iter().map(cost).sum::<usize>();
         let (shared, credit) = (total(&samples), self.pace.credit(now, is_behind));
         let (mut sampled, mut read) = (0, 0);
+        let mut sets = vec![None; self.kernel.tables.len()];
         while credit.saturating_sub_unsigned(sampled + read) > 0
             && let Some(part) = self.round.parts.pop()
         {
@@ -92,7 +93,12 @@ impl Dataplane {
                     sampled = total(&samples) - shared;
                     Some(0)
                 }
-                Part::Count(index, set) => count(connection, &self.kernel.tables[index], &set)?,
+                Part::Count(index, set) => count(
+                    connection,
+                    &self.kernel.tables[index],
+                    &mut sets[index],
+                    &set,
+                )?,
                 Part::Guest(id) => self.guests.compare(connection, &id)?,
             };
             match cost {
@@ -140,15 +146,26 @@ impl Dataplane {
 }
 
 /// What it cost to count a set's elements, or `None` if it has not as many as it should.
-fn count(connection: &mut Connection, table: &Known, set: &str) -> Result<Option<usize>> {
+/// The table's `sets` are read for the first count of a look, and serve the others.
+fn count(
+    connection: &mut Connection,
+    table: &Known,
+    sets: &mut Option<Table>,
+    set: &str,
+) -> Result<Option<usize>> {
     let mut counts = table.census.elements().into_iter().flatten();
     let Some((_, expected)) = counts.find(|it| it.0 == set && it.1 <= MOST_TO_COUNT) else {
         return Ok(Some(0));
     };
-    let Some(mut found) = connection.sets(table.id.family(), table.id.name())? else {
+    let mut cost = MEMBER + expected;
+    if sets.is_none() {
+        *sets = connection.sets(table.id.family(), table.id.name())?;
+        cost += sets.as_ref().map_or(0, |it| it.sets().len());
+    }
+    let Some(found) = sets else {
         return Ok(None);
     };
-    connection.load_elements(&mut found, set)?;
+    connection.load_elements(found, set)?;
     let is_right = found.set(set).is_some_and(|set| set.len() == expected);
-    Ok(is_right.then_some(expected + found.sets().len()))
+    Ok(is_right.then_some(cost))
 }
