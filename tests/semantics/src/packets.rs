@@ -99,6 +99,24 @@ impl<'a> Judge<'a> {
             && !(is_loopback && try_interpret(&self.tables, probe).is_err())
     }
 
+    /// A frontend that has just gone may have hidden another with the same endpoint. A packet that this
+    /// one serves looks like one that straddled the commit, so it must wait for `departed` to expire.
+    pub fn outwait_departed(&mut self, probe: &Probe) {
+        let is_held_back = |outcome: &Outcome| {
+            let mut chains = outcome.trace().map(|step| step.chain());
+            let served = chains.find_map(|it| it.strip_suffix("serve"));
+            let dropped = chains.last().and_then(|it| it.strip_suffix("departed"));
+            dropped.is_some_and(|it| Some(it.trim_end_matches("outside-")) != served)
+        };
+        let outcomes = try_interpret(&self.tables, probe).unwrap_or_default();
+        for table in (self.tables.iter_mut()).filter(|_| outcomes.iter().any(is_held_back)) {
+            let names = Vec::from_iter(table.sets().map(|set| set.name().to_owned()));
+            for name in names.iter().filter(|it| it.ends_with("departed")) {
+                table.set_mut(name).into_iter().for_each(|set| set.clear());
+            }
+        }
+    }
+
     /// `choose` says which of the outcomes came true.
     pub fn check(&mut self, probe: &Probe, choose: impl FnOnce(&[Outcome]) -> usize) {
         if !self.can_follow(probe) {

@@ -206,6 +206,7 @@ impl History {
         let services: Vec<_> = self.wishes.values().cloned().collect();
         let mut judge = Judge::new(&self.config, &services, tables);
         for probe in generator.list(&[0, 1, 2], |generator| generator.probe(&services)) {
+            judge.outwait_departed(&probe);
             judge.check(&probe, |_| 0);
         }
     }

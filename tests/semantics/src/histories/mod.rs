@@ -92,6 +92,11 @@ fn open(kernel: &Connection, config: &ConfigSpec, self_repair: bool) -> Dataplan
         .expect("our own tables")
 }
 
+fn is_large(tables: &[Table]) -> bool {
+    let sets = tables.iter().flat_map(Table::sets);
+    sets.map(|set| set.len()).sum::<usize>() > 2000
+}
+
 /// The id as routes show it.
 fn shown(id: &str) -> String {
     if id.len() < 64 {
@@ -252,7 +257,14 @@ impl History {
         let report = match generator.below(4) {
             3 => self.dataplane.audit().map(Some),
             2 => self.dataplane.commit().map(Some),
-            _ => self.dataplane.repair(),
+            _ => match self.dataplane.repair() {
+                // Looks are paced by the clock, and a few in a row at a large table use up their credit.
+                Ok(None) if damaged && is_large(&before) => {
+                    std::thread::sleep(std::time::Duration::from_secs(3));
+                    self.dataplane.repair()
+                }
+                report => report,
+            },
         };
         let report = report.expect("a repair");
         assert!(report.is_some() || !damaged, "the edit went unnoticed");

@@ -117,19 +117,20 @@ fn assert_as_compiled(
     }
 }
 
-/// Which endpoint has which slot or seat depends on the history. So values are left out, and seats
-/// are only counted.
+/// Which endpoint has which slot or seat, and so which map, depends on the history. So values are left
+/// out, and seats are only counted.
 fn keys(table: &Table) -> BTreeSet<(&str, Vec<u8>)> {
     let is_compared =
         |it: &&AnySet| !it.is_dynamic() && !it.has_intervals() && it.name() != "editor-index";
-    let mut keys = BTreeSet::new();
+    let (mut keys, mut seats) = (BTreeSet::new(), 0_usize..);
     for set in table.sets().filter(is_compared) {
-        keys.extend(set.elements().enumerate().map(
-            |(index, it)| match set.name().contains("seats-") {
-                true => (set.name(), index.to_be_bytes().to_vec()),
-                false => (set.name(), it.key().to_vec()),
-            },
-        ));
+        keys.extend(
+            set.elements()
+                .map(|it| match set.name().contains("seats-") {
+                    true => ("seats", seats.next().unwrap().to_be_bytes().to_vec()),
+                    false => (set.name(), it.key().to_vec()),
+                }),
+        );
     }
     keys
 }
