@@ -61,7 +61,7 @@ unpack_kernel() {
     mv "$2"/boot/vmlinuz-* "$2/vmlinuz"
     local modules=("$2"/lib/modules/*)
     find "$modules"/kernel/{drivers,sound} -type f \
-        ! -path '*/virtio/*' ! -name 'veth.*' ! -name 'dummy.*' ! -name 'tun.*' -delete
+        ! -path '*/virtio/*' ! -name 'veth.*' ! -name 'dummy.*' ! -name 'tun.*' ! -name '*vlan.*' ! -name 'vxlan.*' -delete
     "$TOOLS/usr/bin/busybox" depmod -b "$2" "${modules##*/}"
     touch "$2/complete"
 }

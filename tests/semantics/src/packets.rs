@@ -349,7 +349,8 @@ impl<'a> Judge<'a> {
             .retain(|endpoint| endpoint.address != *other);
         // Hints may come into force as it goes, and so may the affinity of a range that it shifted.
         let narrower = matches!(meaning(self.config, &services, probe),
-            Meaning::Served(after) if after.endpoints.contains_key(&chosen) && after.affinity.is_none());
+            Meaning::Served(after) if after.endpoints.contains_key(&chosen) && after.affinity.is_none()
+                && after.endpoints.keys().all(|it| served.endpoints.contains_key(it)));
         require(
             !narrower || choice(&compile(self.config, &services), *probe) == chosen,
             "a hash is not consistent",

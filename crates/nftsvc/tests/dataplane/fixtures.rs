@@ -253,3 +253,15 @@ impl Case {
 pub fn reached(endpoint: IpAddr, port: u16, source: IpAddr) -> Outcome {
     Outcome::reached(SocketAddr::new(endpoint, port), source)
 }
+
+/// Whether the kernel says how many elements the sets of our table have. If not, `test` is skipped.
+pub fn kernel_counts_elements(test: &str) -> bool {
+    let table = nftwire::Connection::open()
+        .unwrap()
+        .sets(nftwire::Family::Ip, "nftsvc");
+    let counts = (table.unwrap().unwrap().sets()).any(|set| set.kernel_len().is_some());
+    if !counts {
+        testkit::skip(test, "does not count a set's elements");
+    }
+    counts
+}

@@ -183,18 +183,8 @@ fn many_source_ranges_are_read_by_key_and_their_index_is_not_believed() {
     };
     let services = || Vec::from_iter((1..162).map(service));
     drop(running(services()));
-    let sets = nftwire::Connection::open()
-        .unwrap()
-        .sets(nftwire::Family::Ip, "nftsvc");
-    if sets
-        .unwrap()
-        .unwrap()
-        .set("allow-tcp-24")
-        .unwrap()
-        .kernel_len()
-        .is_none()
-    {
-        return testkit::skip("source ranges by key", "does not count a set's elements");
+    if !kernel_counts_elements("source ranges by key") {
+        return;
     }
     let written = testkit::inject::rewriting(
         || restart(services()),

@@ -244,6 +244,9 @@ fn large_sets_of_counts_are_read_by_key() {
     dataplane.replace_all(services());
     drop(commit(&mut dataplane));
     (0..3).for_each(|_| _ = network.open(Transport::Tcp, "203.0.113.7", "10.96.0.1:80"));
+    if !kernel_counts_elements("counts by key") {
+        return;
+    }
 
     let read = || {
         let statistics = Statistics::read(&mut Connection::open().unwrap(), &config);

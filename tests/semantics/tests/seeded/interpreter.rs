@@ -130,6 +130,10 @@ fn ruleset(generator: &mut Generator<'_>) -> Vec<String> {
         ));
         lines.push(format!("insert rule inet t c{chain} tcp flags rst accept"));
     }
+    // A deleted element takes up room until the kernel's next collection, which no listing shows.
+    if lines.iter().any(|line| line.contains("delete @seen")) {
+        lines[1] = lines[1].replace("size 2", "size 99");
+    }
     lines
 }
 

@@ -8,6 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::{Duration, Instant};
 
 use nftsvc::Protocol;
+use nftwire::conntrack::Filter;
 use nftwire::eval::{Fate, Outcome};
 use semantics::meaning::{Meaning, Source};
 use semantics::spec::Probe;
@@ -159,6 +160,13 @@ impl Wires {
 
     /// The same probe as a connection that the kernel has never seen.
     pub fn fresh(&mut self, probe: Probe) -> Probe {
+        if self.last_port == u16::MAX {
+            let flows = nftwire::Connection::open().unwrap().conntrack().unwrap();
+            for version in VERSIONS {
+                flows.delete_matching(&Filter::new(version)).unwrap();
+            }
+            self.last_port = 1024;
+        }
         self.last_port += 1;
         Probe {
             source: (probe.source.ip(), self.last_port).into(),
