@@ -274,7 +274,12 @@ impl<'a> Judge<'a> {
             let unit = (1..=weights().min().unwrap_or(1))
                 .rfind(is_whole)
                 .unwrap_or(1);
-            let slack = if weights().all(|it| it / unit > 64) {
+            // Beyond so many slots the weights are rounded, and the least of them gets a whole one.
+            let slot = match total / unit > 1 << 16 {
+                true => f64::from(total >> 16) + 1.0,
+                false => 0.0,
+            };
+            let slack = if slot > 0.0 || weights().all(|it| it / unit > 64) {
                 0.02
             } else if total / unit > 8 && (served.affinity.is_none() || full) {
                 // Beyond a ladder's 8 slots, up to 0.1% of the flows may go to the lower half.
@@ -284,7 +289,8 @@ impl<'a> Judge<'a> {
             };
             let is_fair = served.endpoints.values().all(|it| {
                 let odds = odds.get(&it.endpoint).unwrap_or(&0.0);
-                (odds * f64::from(total) / f64::from(it.weight) - 1.0).abs() < slack
+                (odds * f64::from(total) / f64::from(it.weight) - 1.0).abs()
+                    < slack + slot / f64::from(it.weight)
             });
             require(is_fair, "uneven odds")
         }

@@ -257,16 +257,14 @@ impl History {
         let report = match generator.below(4) {
             3 => self.dataplane.audit().map(Some),
             2 => self.dataplane.commit().map(Some),
-            _ => match self.dataplane.repair() {
-                // Looks are paced by the clock, and a few in a row at a large table use up their credit.
-                Ok(None) if damaged && is_large(&before) => {
-                    std::thread::sleep(std::time::Duration::from_secs(3));
-                    self.dataplane.repair()
-                }
-                report => report,
-            },
+            _ => self.dataplane.repair(),
         };
-        let report = report.expect("a repair");
+        let mut report = report.expect("a repair");
+        // Looks are paced by the clock, and a few in a row at a large table use up their credit.
+        if damaged && is_large(&before) && !report.as_ref().is_some_and(Report::repaired) {
+            std::thread::sleep(std::time::Duration::from_secs(3));
+            report = self.dataplane.repair().expect("a repair").or(report);
+        }
         assert!(report.is_some() || !damaged, "the edit went unnoticed");
         // The feed goes on from what the kernel had, which the edit has changed behind its back.
         for change in report.iter().flat_map(Report::changes) {
