@@ -18,7 +18,7 @@ TARGETS = {"packets": "compiled_tables_do_what", "histories": "histories_in_memo
 # The fault: its file, the right «expression» in its context, and the wrong one.
 FAULTS = {
     "A Local policy takes remote endpoints": ("plan/selection.rs", "|| «endpoint.is_local()»", "true"),
-    "Draining endpoints never serve": ("plan/selection.rs", "it.readiness <= «Readiness::Draining»", "Readiness::Ready"),
+    "Draining endpoints never serve": ("plan/selection.rs", "endpoint.readiness <= «Readiness::Draining»", "Readiness::Ready"),
     "Incomplete hints count": ("plan/selection.rs", "«hints(endpoint).is_empty()»", "false"),
     "A single endpoint can be missed": ("layout/pickers.rs", "(«1»..=LADDER)", "2"),
     "The ninth endpoint gets nothing": ("layout/pickers.rs", "if slots > «LADDER» =>", "LADDER + 1"),
@@ -59,6 +59,12 @@ fn planted(number: usize) -> bool {
 """
 
 
+def check_places() -> None:
+    for name, (file, place, _) in FAULTS.items():
+        if (ROOT / "crates/nftsvc/src" / file).read_text().count(re.sub("[«»]", "", place)) != 1:
+            sys.exit(f"{name}: {file} does not have {place} exactly once")
+
+
 def plant() -> None:
     """All at once, each behind a switch, so that one build serves."""
     skipped = shutil.ignore_patterns(".git", "target", "fuzz")
@@ -66,11 +72,9 @@ def plant() -> None:
     source = WORK / "crates/nftsvc/src"
     with (source / "lib.rs").open("a") as lib:
         lib.write(SWITCH)
-    for number, (name, (file, place, wrong)) in enumerate(FAULTS.items()):
+    for number, (file, place, wrong) in enumerate(FAULTS.values()):
         before, right, after = re.split("[«»]", place)
         text = (source / file).read_text()
-        if text.count(before + right + after) != 1:
-            sys.exit(f"{name}: {file} does not have {place} exactly once")
         switched = f"(if crate::planted({number}) {{ {wrong} }} else {{ {right} }})"
         (source / file).write_text(text.replace(before + right + after, before + switched + after))
 
@@ -94,6 +98,9 @@ def first_catch(fault: int | None) -> str | None:
 
 
 def main() -> None:
+    check_places()
+    if sys.argv[1:] == ["--check"]:
+        return
     plant()
     if catch := first_catch(None):
         sys.exit(f"fails without a fault: {catch}")
