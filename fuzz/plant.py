@@ -22,7 +22,7 @@ FAULTS = {
     "Incomplete hints count": ("plan/selection.rs", "«hints(endpoint).is_empty()»", "false"),
     "A single endpoint can be missed": ("layout/pickers.rs", "(«1»..=LADDER)", "2"),
     "The ninth endpoint gets nothing": ("layout/pickers.rs", "if slots > «LADDER» =>", "LADDER + 1"),
-    "Affinity draws unevenly": ("layout/affinity.rs", "numgen::random(«left»)", "count"),
+    "Affinity draws unevenly": ("layout/affinity.rs", "numgen::random(«left»)", "self.taken.iter().map(|it| it.1).sum()"),
     "The mark bit stays set": ("layout/masquerade.rs", "xor(«1 << bit»)", "0"),
     "A hairpin is not masqueraded": ("layout/masquerade.rs", "translated = Rule::new().when(ct::STATUS.any_of(«CtStatus::DNAT»))", "CtStatus::SNAT"),
     "Source ranges are one bit too wide": ("layout/terms.rs", "source.and(«it.netmask()»)", "it.supernet().unwrap_or(it).netmask()"),
