@@ -3,12 +3,14 @@ use semantics::generate::Generator;
 use semantics::meaning::{Meaning, meaning};
 use semantics::packets::{self, Judge, describe};
 
-use crate::each_seed;
 use crate::wires::{Wires, may_drop};
+use crate::{each_seed, these_seeds};
 
 #[test]
 fn compiled_tables_do_what_their_services_mean() {
     each_seed(600, 1024, packets::fuzz);
+    // Rare: a node port's number inside a range at an address that is not the node's.
+    these_seeds([3549], 1024, packets::fuzz);
 }
 
 /// The judge holds the interpreter's outcomes to the meaning, and the real one must be among them.
