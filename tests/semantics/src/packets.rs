@@ -105,7 +105,9 @@ impl<'a> Judge<'a> {
         let is_held_back = |outcome: &Outcome| {
             let mut chains = outcome.trace().map(|step| step.chain());
             let served = chains.find_map(|it| it.strip_suffix("serve"));
-            let dropped = chains.last().and_then(|it| it.strip_suffix("departed"));
+            let dropped = chains
+                .next_back()
+                .and_then(|it| it.strip_suffix("departed"));
             dropped.is_some_and(|it| Some(it.trim_end_matches("outside-")) != served)
         };
         let outcomes = try_interpret(&self.tables, probe).unwrap_or_default();
