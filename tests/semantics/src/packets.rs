@@ -73,6 +73,16 @@ fn try_interpret(tables: &[Table], probe: &Probe) -> Result<Vec<Outcome>, Unknow
     host.run(tables, &packet)
 }
 
+/// Empties the sets of departed endpoints, as time does.
+pub(crate) fn expire_departed(tables: &mut [Table]) {
+    for table in tables {
+        let names = table.sets().map(|set| set.name().to_owned());
+        for name in Vec::from_iter(names.filter(|it| it.ends_with("departed"))) {
+            table.set_mut(&name).into_iter().for_each(|set| set.clear());
+        }
+    }
+}
+
 /// Checks a series of packets, of which the earlier ones leave their affinity behind.
 pub struct Judge<'a> {
     config: &'a ConfigSpec,
@@ -111,11 +121,8 @@ impl<'a> Judge<'a> {
             dropped.is_some_and(|it| Some(it.trim_end_matches("outside-")) != served)
         };
         let outcomes = try_interpret(&self.tables, probe).unwrap_or_default();
-        for table in (self.tables.iter_mut()).filter(|_| outcomes.iter().any(is_held_back)) {
-            let names = Vec::from_iter(table.sets().map(|set| set.name().to_owned()));
-            for name in names.iter().filter(|it| it.ends_with("departed")) {
-                table.set_mut(name).into_iter().for_each(|set| set.clear());
-            }
+        if outcomes.iter().any(is_held_back) {
+            expire_departed(&mut self.tables);
         }
     }
 
@@ -145,12 +152,14 @@ impl<'a> Judge<'a> {
         if remembered_for(outcome).is_none() {
             return;
         }
-        // A cluster IP with the source ranges of a frontend that lost to it drops after choosing.
-        let mut open = self.services.to_vec();
-        let ports = open.iter_mut().flat_map(|it| &mut it.ports);
-        (ports.flat_map(|it| &mut it.frontends)).for_each(|it| it.sources = None);
         let expected = match expected {
-            Meaning::Dropped => meaning(self.config, &open, probe),
+            // A cluster IP with the source ranges of a frontend that lost to it drops after choosing.
+            Meaning::Dropped => {
+                let mut open = self.services.to_vec();
+                let ports = open.iter_mut().flat_map(|it| &mut it.ports);
+                (ports.flat_map(|it| &mut it.frontends)).for_each(|it| it.sources = None);
+                meaning(self.config, &open, probe)
+            }
             other => other,
         };
         if let Meaning::Served(served) = expected {

@@ -19,7 +19,6 @@ pub struct Ledger {
     owners: BTreeMap<Id, String>,
     /// The ids that rules name, by IP version and port.
     seats: BTreeMap<(bool, String), BTreeSet<u32>>,
-    taken: BTreeSet<Id>,
 }
 
 impl Ledger {
@@ -51,6 +50,7 @@ impl Ledger {
             let before = self.current.get(member).unwrap_or(id);
             assert_eq!(before, id, "the affinity id of {member:?} has changed");
         }
+        let lately_taken = BTreeSet::from_iter(self.current.values().chain(&taken));
         for (port, ids) in &seats {
             // Its clients' entries would stay until they expire.
             let is_lost = self.seats.get(port).is_some_and(|it| !it.is_subset(ids));
@@ -59,13 +59,14 @@ impl Ledger {
             let local = format!("{}-local", port.1);
             let has_one_list = tables.iter().all(|it| it.chain(&local).is_none());
             if let Some(before) = self.seats.get(port).filter(|_| has_one_list) {
-                let is_idle = |id: &Id| !self.taken.contains(id) && !taken.contains(id);
-                let has_idle = before.iter().any(|&id| is_idle(&(port.0, id)));
+                let has_idle = before
+                    .iter()
+                    .any(|&id| !lately_taken.contains(&(port.0, id)));
                 let has_new = !ids.is_subset(before);
                 assert!(!(has_idle && has_new), "{port:?} passes over a vacant seat");
             }
         }
-        (self.current, self.seats, self.taken) = (now, seats, taken);
+        (self.current, self.seats) = (now, seats);
     }
 }
 

@@ -18,6 +18,7 @@ use self::checks::views;
 use self::clients::Clients;
 use crate::generate::{CROWD, Generator};
 use crate::meaning::is_valid;
+use crate::packets::expire_departed;
 use crate::spec::{ConfigSpec, ServiceSpec};
 
 /// The fuzz target.
@@ -300,11 +301,8 @@ impl History {
             .flat_map(|it| it.set_mut("former-endpoints"));
         records.for_each(|set| set.clear());
         // On a real clock, these may expire between any two looks.
-        for table in tables.iter_mut().filter(|_| self.memory.is_none()) {
-            let names = table.sets().map(|set| set.name().to_owned());
-            for name in Vec::from_iter(names.filter(|it| it.ends_with("departed"))) {
-                table.set_mut(&name).into_iter().for_each(|set| set.clear());
-            }
+        if self.memory.is_none() {
+            expire_departed(&mut tables);
         }
         tables
     }

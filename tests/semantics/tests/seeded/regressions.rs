@@ -17,8 +17,8 @@ use semantics::world;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn send(config: &Config, port: &Port, from: [u8; 4], to: SocketAddr) -> Outcome {
-    let compiled = nftsvc::compile(config, [Service::new("web").port(port.clone())]).unwrap();
+fn send(config: &Config, service: &Service, from: [u8; 4], to: SocketAddr) -> Outcome {
+    let compiled = nftsvc::compile(config, [service.clone()]).unwrap();
     let probe = Probe {
         protocol: Protocol::Tcp,
         source: (from, 40_000).into(),
@@ -35,11 +35,12 @@ fn a_node_port_that_is_its_own_endpoint_masquerades_in_both_modes() {
     let port = Port::tcp(80)
         .frontend(Frontend::node_port(30080))
         .endpoint(Endpoint::local(own));
+    let service = Service::new("web").port(port);
     for mode in [Masquerade::default(), Masquerade::Sets] {
         let config = Config::new()
             .node(Node::new().address(world::PRIMARY))
             .masquerade(mode);
-        let outcome = send(&config, &port, world::PRIMARY, own);
+        let outcome = send(&config, &service, world::PRIMARY, own);
         assert_eq!(
             (outcome.fate(), outcome.source()),
             (Fate::Delivered, None),
@@ -55,9 +56,10 @@ fn a_local_frontend_that_is_its_own_remote_endpoint_serves_pods_and_drops_the_re
     let port = Port::tcp(80)
         .frontend(frontend)
         .endpoint(Endpoint::remote(own));
+    let service = Service::new("web").port(port);
     let config = Config::new().pods(Pods::Networks(vec!["10.244.0.0/16".parse().unwrap()]));
     let fates = [world::PODS[0], world::PRIMARY, world::CLIENTS[0]]
-        .map(|from| send(&config, &port, from, own).fate());
+        .map(|from| send(&config, &service, from, own).fate());
     assert_eq!(fates, [Fate::Sent, Fate::Sent, Fate::Dropped]);
 }
 
@@ -68,14 +70,7 @@ fn a_local_frontend_refuses_if_its_only_endpoint_is_itself_and_takes_no_new_clie
         .frontend(Frontend::external_ip(own.ip()).policy(Policy::Local))
         .endpoint(Endpoint::local(own).weight(0));
     let service = Service::new("web").port(port).affinity(HOUR);
-    let compiled = nftsvc::compile(&Config::new(), [service]).unwrap();
-    let probe = Probe {
-        protocol: Protocol::Tcp,
-        source: (world::CLIENTS[0], 40_000).into(),
-        destination: own,
-        interface: Some("eth0"),
-    };
-    let [outcome] = interpret(compiled.tables(), &probe).try_into().unwrap();
+    let outcome = send(&Config::new(), &service, world::CLIENTS[0], own);
     assert_eq!(outcome.fate(), Fate::Rejected(nftwire::Reject::TcpReset));
 }
 
