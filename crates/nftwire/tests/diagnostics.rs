@@ -8,8 +8,11 @@ fn a_wrong_operand_is_told_what_would_fit_and_of_no_private_trait() {
         .unwrap()
         .map(|entry| entry.unwrap().path());
     let is_library = |name: &str| name.starts_with("libnftwire-") && name.ends_with(".rlib");
+    // The tests of upgrades leave a release's build in the same folder.
+    let our_root = concat!(env!("CARGO_MANIFEST_DIR"), "/src/lib.rs");
     let library = files
         .filter(|path| is_library(&path.file_name().unwrap().to_string_lossy()))
+        .filter(|path| String::from_utf8_lossy(&std::fs::read(path).unwrap()).contains(our_root))
         .max_by_key(|path| path.metadata().unwrap().modified().unwrap())
         .unwrap();
     let cases = [
